@@ -1,0 +1,13 @@
+"""The exceptions and the warning that wavenorm raises."""
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """A bad argument. It is also a RuntimeError, because torch raises one for the same faults."""
+
+
+class FallbackError(RuntimeError):
+    """No kernel covers a call, and WAVENORM_STRICT forbids running the reference."""
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU runs the plain PyTorch reference."""

@@ -1,0 +1,1 @@
+"""Device code. `arguments` is the one module here that imports without Triton."""

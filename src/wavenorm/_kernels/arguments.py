@@ -1,0 +1,121 @@
+"""What a planner hands to a kernel.
+
+Planners build these from Python numbers and kernels read them as Triton values. A field in
+capitals is a compile-time constant, and so is a whole `Tile` or `Steps`.
+
+Triton only learns that a number is a multiple of 16, yet 16-byte accesses need no more than a
+multiple of 8 or 4 elements. So sizes and strides come with a *unit* that divides them.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Operand(NamedTuple):
+    """A tensor, addressed as `pointer + sum(coordinate * stride)`.
+
+    In a plan, `pointer` is the tensor's name. The row strides cover the program's axes and then
+    the row axes. A unit of 0 says that the tensor does not vary along that axis.
+    """
+
+    pointer: Any
+    row_strides: tuple[int, ...]
+    column_strides: tuple[int, ...]
+    ROW_UNITS: tuple[int, ...]
+    COLUMN_UNITS: tuple[int, ...]
+
+
+class Axes(NamedTuple):
+    """Axes walked by one flat index, fastest first. `UNIT` divides the first size.
+
+    The slowest size is given as 1. Triton compiles a kernel for each class of every number in a tuple,
+    and that size, which no address needs, is the one that changes with the batch.
+    """
+
+    sizes: tuple[int, ...]
+    UNIT: int
+
+
+class Space(NamedTuple):
+    """The index space of a row kernel.
+
+    A program's coordinates are (segment, *part, lane). The segment picks a run of columns, the
+    part picks a slice of the parameters, such as a head or a group, and the lane picks rows.
+    """
+
+    programs: Axes
+    rows: Axes
+    columns: Axes
+    width: int
+    segment_width: int
+
+
+class Tile(NamedTuple):
+    """What a program holds at once: `chunks` blocks of `rows` by `block` values."""
+
+    rows: int
+    block: int
+    chunks: int
+    # Leading chunks that lie inside every row, and so need no mask.
+    whole_chunks: int = 0
+    # The tile axis that the columns run along. Triton coalesces along the last one.
+    axis: int = 1
+    # Depth of the software pipeline over the kernel's loop.
+    stages: int = 1
+    # Whether a segment is wider than the tile.
+    looped: bool = False
+    # A row split into segments takes two launches: one measures and the other applies.
+    measure: bool = True
+    apply: bool = True
+    # A power of two that holds the segment count.
+    segment_slots: int = 1
+    # Dense rows of an odd width start at `phases` different offsets from a boundary of `vector`
+    # elements. A program takes rows of one phase, and peels their unaligned ends off.
+    phases: int = 1
+    vector: int = 1
+    long_offsets: bool = False
+    knob: int = 0
+
+
+class Steps(NamedTuple):
+    """The steps of a row norm that no tensor's presence implies. Dtypes go by name."""
+
+    centred: bool
+    sum_dtype: str
+    rounding: str
+    activation: str
+
+
+class ForwardTensors(NamedTuple):
+    """Operands of `row_forward`. The partials hold each segment's mean and sum of squares."""
+
+    input: Operand
+    input_bias: Operand | None = None
+    residual: Operand | None = None
+    weight: Operand | None = None
+    bias: Operand | None = None
+    output: Operand | None = None
+    sum: Operand | None = None
+    mean: Operand | None = None
+    rstd: Operand | None = None
+    partial_mean: Operand | None = None
+    partial_squares: Operand | None = None
+
+
+class BackwardTensors(NamedTuple):
+    """Operands of `row_backward`. `drift` and `stretch` are the row sums that its formula names."""
+
+    input: Operand
+    grad_output: Operand
+    rstd: Operand
+    mean: Operand | None = None
+    input_bias: Operand | None = None
+    weight: Operand | None = None
+    bias: Operand | None = None
+    grad_sum: Operand | None = None
+    grad_input: Operand | None = None
+    grad_residual: Operand | None = None
+    grad_weight: Operand | None = None
+    grad_bias: Operand | None = None
+    grad_input_bias: Operand | None = None
+    drift: Operand | None = None
+    stretch: Operand | None = None

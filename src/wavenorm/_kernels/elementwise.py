@@ -1,0 +1,68 @@
+"""Roundings and activations on float32 values, each activation beside its gradient.
+
+Comparisons are written so that a NaN passes through, as it does in PyTorch.
+"""
+
+import triton
+import triton.language as tl
+
+_LEAKY_SLOPE = tl.constexpr(0.01)
+_SQRT_HALF = tl.constexpr(0.7071067811865476)
+_NORMAL_DENSITY_AT_ZERO = tl.constexpr(0.3989422804014327)
+# gelu_tanh(z) = z * sigmoid(a * z + b * z^3), because (1 + tanh(u)) / 2 = sigmoid(2 * u).
+_GELU_LINEAR = tl.constexpr(1.5957691216057308)
+_GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
+
+@triton.jit
+def round_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to the nearest value of the named dtype."""
+    if DTYPE == "float16":
+        value = value.to(tl.float16).to(tl.float32)
+    elif DTYPE == "bfloat16":
+        value = value.to(tl.bfloat16).to(tl.float32)
+    return value
+
+
+@triton.jit
+def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Apply the named activation; an empty name is the identity."""
+    if NAME == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif NAME == "relu6":
+        z = tl.where(z < 0, 0.0, tl.where(z > 6, 6.0, z))
+    elif NAME == "leaky_relu":
+        z = tl.where(z > 0, z, z * _LEAKY_SLOPE)
+    elif NAME == "silu":
+        z = z * tl.sigmoid(z)
+    elif NAME == "sigmoid":
+        z = tl.sigmoid(z)
+    elif NAME == "gelu":
+        z = 0.5 * z * (1 + tl.erf(z * _SQRT_HALF))
+    elif NAME == "gelu_tanh":
+        z = z * tl.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+    return z
+
+
+@triton.jit
+def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Turn the gradient of `activate(z)` into that of `z`."""
+    if NAME == "relu":
+        grad = tl.where(z <= 0, 0.0, grad)
+    elif NAME == "relu6":
+        grad = tl.where((z <= 0) | (z >= 6), 0.0, grad)
+    elif NAME == "leaky_relu":
+        grad = tl.where(z > 0, grad, grad * _LEAKY_SLOPE)
+    elif NAME == "silu":
+        s = tl.sigmoid(z)
+        grad *= s * (1 + z * (1 - s))
+    elif NAME == "sigmoid":
+        s = tl.sigmoid(z)
+        grad *= s * (1 - s)
+    elif NAME == "gelu":
+        density = _NORMAL_DENSITY_AT_ZERO * tl.exp(-0.5 * z * z)
+        grad *= 0.5 * (1 + tl.erf(z * _SQRT_HALF)) + z * density
+    elif NAME == "gelu_tanh":
+        s = tl.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        grad *= s + z * s * (1 - s) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z)
+    return grad

@@ -1,0 +1,213 @@
+"""LayerNorm and RMSNorm, forward.
+
+A program takes one tile of rows. If the tile holds whole rows, they are read once. If not, the
+program loops over its segment to measure it, then walks back, so that the columns it read last
+come from the cache. Rows split into several segments take two launches of this kernel.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from wavenorm._kernels.arguments import ForwardTensors, Space
+from wavenorm._kernels.elementwise import activate
+from wavenorm._kernels.row_steps import affine, load_scale, load_shift, load_sum
+from wavenorm._kernels.tiling import (
+    Span,
+    column_spans,
+    load_tile,
+    locate,
+    row_span,
+    row_sum,
+    statistic_pointers,
+    store_tile,
+)
+
+
+class Moments(NamedTuple):
+    """A row's mean, and its sum of squares about that mean. RMSNorm's mean is zero."""
+
+    mean: Any
+    squares: Any
+
+
+@triton.jit
+def _read(
+    tensors: ForwardTensors,
+    program: tl.tuple,
+    rows: Span,
+    columns: tl.tuple,
+    STEPS: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    """Return the values to normalize, and store them if they are a residual sum."""
+    values = [
+        load_sum(tensors.input, tensors.input_bias, tensors.residual, program, rows, span, STEPS, EVICT)
+        for span in columns
+    ]
+    if tensors.sum is not None:
+        for chunk in tl.static_range(len(columns)):
+            store_tile(tensors.sum, rows, columns[chunk], values[chunk], "")
+    return values
+
+
+@triton.jit
+def _read_again(
+    tensors: ForwardTensors, program: tl.tuple, rows: Span, columns: tl.tuple, STEPS: tl.constexpr
+) -> tl.tuple:
+    """Return what `_read` did. A stored sum is one read, and is right if it replaced the residual."""
+    if tensors.sum is not None:
+        values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
+    else:
+        values = _read(tensors, program, rows, columns, STEPS, "evict_first")
+    return values
+
+
+@triton.jit
+def _measure(
+    values: tl.tuple, columns: tl.tuple, count: tl.tensor, STEPS: tl.constexpr, TILE: tl.constexpr
+) -> Moments:
+    if STEPS.centred:
+        mean = tl.div_rn(row_sum(values, TILE), tl.cast(count, tl.float32))
+        centred = ()
+        for chunk in tl.static_range(len(columns)):
+            centred += (tl.where(columns[chunk].mask, values[chunk] - mean, 0.0),)
+    else:
+        mean = 0.0
+        centred = values
+    return Moments(mean, row_sum([value * value for value in centred], TILE))
+
+
+@triton.jit
+def _merge(a: Moments, a_count: tl.tensor, b: Moments, b_count: tl.tensor, STEPS: tl.constexpr) -> Moments:
+    """Chan's update, which never subtracts a squared mean."""
+    mean = a.mean
+    squares = a.squares + b.squares
+    if STEPS.centred:
+        gap = b.mean - a.mean
+        step = gap * (b_count / (a_count + b_count))
+        mean += step
+        squares += step * a_count * gap
+    return Moments(mean, squares)
+
+
+@triton.jit
+def _merge_segments(
+    tensors: ForwardTensors, space: Space, rows: Span, STEPS: tl.constexpr, TILE: tl.constexpr
+) -> Moments:
+    """Return the moments of whole rows from those that the measuring launch stored."""
+    segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
+    mask = rows.mask & (segment < space.programs.sizes[0])
+    squares = tl.load(statistic_pointers(tensors.partial_squares, rows) + segment, mask, other=0.0)
+    mean = 0.0
+    if STEPS.centred:
+        width = space.width
+        remaining = width - segment.to(tl.int64) * space.segment_width
+        counts = tl.maximum(tl.minimum(remaining, space.segment_width), 0).to(tl.float32)
+        means = tl.load(statistic_pointers(tensors.partial_mean, rows) + segment, mask, other=0.0)
+        total = tl.sum(means * counts, TILE.axis, keep_dims=True)
+        mean = tl.div_rn(total, tl.cast(width, tl.float32))
+        squares += counts * (means - mean) * (means - mean)
+    return Moments(mean, tl.sum(squares, TILE.axis, keep_dims=True))
+
+
+@triton.jit
+def _store_statistics(
+    means: tl.tensor, others: tl.tensor, rows: Span, mean: tl.tensor, other: tl.tensor, mask: tl.tensor
+) -> None:
+    if means is not None:
+        tl.store(statistic_pointers(means, rows), mean, mask)
+    if others is not None:
+        tl.store(statistic_pointers(others, rows), other, mask)
+
+
+@triton.jit
+def _write(
+    tensors: ForwardTensors,
+    program: tl.tuple,
+    rows: Span,
+    columns: tl.tuple,
+    values: tl.tuple,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    weight_offset: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    if TILE.knob & 1:
+        scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
+        shifts = [load_shift(tensors.bias, program, span) for span in columns]
+    for chunk in tl.static_range(len(columns)):
+        if TILE.knob & 1:
+            scale = scales[chunk]
+            shift = shifts[chunk]
+        else:
+            scale = load_scale(tensors.weight, weight_offset, program, columns[chunk])
+            shift = load_shift(tensors.bias, program, columns[chunk])
+        z = affine((values[chunk] - mean) * rstd, scale, shift, STEPS)
+        store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), "evict_first" if TILE.knob & 4 else "")
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def row_forward(
+    tensors: ForwardTensors,
+    space: Space,
+    row_count: tl.tensor,
+    eps: tl.tensor,
+    weight_offset: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """output = activate((h - mean) * rstd * (weight + weight_offset) + bias), with h from `load_sum`."""
+    HELD: tl.constexpr = TILE.chunks * TILE.block
+    # An applying launch starts where the measuring one ended, with what is still in the cache.
+    program = locate(space, not TILE.measure, TILE)
+    rows = row_span(space, row_count, program, program[len(program) - 1], TILE)
+    start = program[0] * space.segment_width
+    count = tl.minimum(space.width - start, space.segment_width)
+
+    # The segment's last tile stays in registers. Any others lie in the `looped` columns before it.
+    looped = (count - 1) // HELD * HELD if TILE.looped else 0
+    if TILE.measure and TILE.looped:
+        zeros = tl.full(rows.mask.shape, 0.0, tl.float32)
+        before = Moments(zeros if STEPS.centred else 0.0, zeros)
+        for done in tl.range(0, looped, HELD, num_stages=TILE.stages):
+            spans = column_spans(space, program, start + done, TILE)
+            passing = _read(tensors, program, rows, spans, STEPS, "evict_last" if TILE.knob & 8 else "")
+            before = _merge(before, done, _measure(passing, spans, HELD, STEPS, TILE), HELD, STEPS)
+    columns = column_spans(space, program, start + looped, TILE)
+    values = _read(tensors, program, rows, columns, STEPS, "evict_first" if TILE.knob & 2 else "")
+
+    if TILE.knob & 16:
+        scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
+        shifts = [load_shift(tensors.bias, program, span) for span in columns]
+    if TILE.measure:
+        moments = _measure(values, columns, count - looped, STEPS, TILE)
+        if TILE.looped:
+            moments = _merge(before, looped, moments, count - looped, STEPS)
+    else:
+        moments = _merge_segments(tensors, space, rows, STEPS, TILE)
+
+    if TILE.apply:
+        mean = moments.mean
+        rstd = tl.rsqrt(moments.squares / space.width + eps)
+        if TILE.knob & 16:
+            for chunk in tl.static_range(len(columns)):
+                z = affine((values[chunk] - mean) * rstd, scales[chunk], shifts[chunk], STEPS)
+                store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), "evict_first" if TILE.knob & 4 else "")
+        else:
+            _write(tensors, program, rows, columns, values, mean, rstd, weight_offset, STEPS, TILE)
+        _store_statistics(tensors.mean, tensors.rstd, rows, mean, rstd, rows.mask & (start == 0))
+        if TILE.looped:
+            # Another thread may have stored the part of the sum that this one reads.
+            if tensors.sum is not None:
+                tl.debug_barrier()
+            for done in tl.range(HELD, looped + HELD, HELD, num_stages=TILE.stages):
+                spans = column_spans(space, program, start + looped - done, TILE)
+                passing = _read_again(tensors, program, rows, spans, STEPS)
+                _write(tensors, program, rows, spans, passing, mean, rstd, weight_offset, STEPS, TILE)
+    else:
+        _store_statistics(
+            tensors.partial_mean, tensors.partial_squares, rows, moments.mean, moments.squares, rows.mask
+        )

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm on the host: call, problem, plan and launch."""

@@ -1,0 +1,166 @@
+"""The public row norms."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from wavenorm._rows.call import row_norm
+from wavenorm._rows.checks import Options
+from wavenorm._rows.norm import Activation, Inputs
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    input_bias: Tensor | None = None,
+    dim: int | None = None,
+    num_groups: int = 1,
+    round_before_weight: bool | torch.dtype = False,
+    weight_offset: float = 0.0,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Apply LayerNorm, as `torch.nn.functional.layer_norm` does, with options fused in.
+
+        h = input + input_bias
+        x = (h - mean(h)) / sqrt(var(h) + eps)
+        output = activation(x * (weight + weight_offset) + bias)
+
+    Args:
+        input: A tensor of any layout, in float32, float16 or bfloat16.
+        normalized_shape: The sizes of the axes to normalize over.
+        weight: The scale, of shape `normalized_shape`. It may also cover axes before those, as
+            (heads, width) does.
+        bias: The shift, shaped by the same rule.
+        eps: Added to the variance.
+        input_bias: Added to the input first, and shaped by the same rule.
+        dim: The axis where `normalized_shape` starts: 1 for an image's channels. By default the
+            normalized axes are the last.
+        num_groups: Take statistics over each of this many equal parts of that axis.
+        round_before_weight: Round x to this dtype before scaling it. True means the input's, as
+            in Llama.
+        weight_offset: Added to the weight in float32: 1.0 for Gemma.
+        activation: "relu", "relu6", "leaky_relu", "silu", "sigmoid", "gelu" or "gelu_tanh".
+        out_dtype: The output's dtype. By default it is the input's, or torch's under autocast.
+        memory_format: The output's format. By default it is contiguous, or the input's if `dim`
+            is given.
+    """
+    options = Options(
+        True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, out_dtype, memory_format,
+    )  # fmt: skip
+    return row_norm(Inputs(input, None, weight, bias, input_bias), options)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    dim: int | None = None,
+    num_groups: int = 1,
+    round_before_weight: bool | torch.dtype = False,
+    weight_offset: float = 0.0,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    """Apply RMSNorm, as `torch.nn.functional.rms_norm` does, with options fused in.
+
+        h = input + input_bias
+        x = h / sqrt(mean(h * h) + eps)
+        output = activation(x * (weight + weight_offset) + bias)
+
+    The arguments are `layer_norm`'s. `eps=None` means float32's epsilon, or float64's for float64
+    input.
+    """
+    options = Options(
+        False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, out_dtype, memory_format,
+    )  # fmt: skip
+    return row_norm(Inputs(input, None, weight, bias, input_bias), options)
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    input_bias: Tensor | None = None,
+    dim: int | None = None,
+    num_groups: int = 1,
+    round_before_weight: bool | torch.dtype = False,
+    weight_offset: float = 0.0,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+    residual_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Add a residual, then apply `layer_norm`. Return (output, sum).
+
+        sum = input + input_bias + residual
+        output = layer_norm(sum, ...)
+
+    `residual` has the input's shape. The sum has the promoted dtype of its terms, or
+    `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
+    """
+    options = Options(
+        True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, out_dtype, memory_format, residual_dtype,
+    )  # fmt: skip
+    return row_norm(Inputs(input, _required(residual), weight, bias, input_bias), options)
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    dim: int | None = None,
+    num_groups: int = 1,
+    round_before_weight: bool | torch.dtype = False,
+    weight_offset: float = 0.0,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    memory_format: torch.memory_format | None = None,
+    residual_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Add a residual, then apply `rms_norm`. Return (output, sum).
+
+        sum = input + input_bias + residual
+        output = rms_norm(sum, ...)
+
+    `residual` has the input's shape. The sum has the promoted dtype of its terms, or
+    `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
+    """
+    options = Options(
+        False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, out_dtype, memory_format, residual_dtype,
+    )  # fmt: skip
+    return row_norm(Inputs(input, _required(residual), weight, bias, input_bias), options)
+
+
+def _hashable(shape: int | Sequence[int]) -> int | Sequence[int]:
+    return tuple(shape) if isinstance(shape, list) else shape
+
+
+def _required(residual: Tensor | None) -> Tensor:
+    if residual is None:
+        raise TypeError("residual must be a tensor, but got None; without one, call the plain norm")
+    return residual

@@ -1,0 +1,67 @@
+"""One row norm as values: its tensors, and its options once they are checked."""
+
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+import torch
+
+Activation = Literal["relu", "relu6", "leaky_relu", "silu", "sigmoid", "gelu", "gelu_tanh"]
+
+_T = TypeVar("_T")
+
+
+class Inputs(NamedTuple, Generic[_T]):
+    """The tensors of a call, or something about each of them."""
+
+    input: _T
+    residual: _T | None
+    weight: _T | None
+    bias: _T | None
+    input_bias: _T | None
+
+    def present(self) -> dict[str, _T]:
+        """Return those that were given, by name."""
+        return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
+
+
+PARAMETERS = ("weight", "bias", "input_bias")
+
+
+class RowNorm(NamedTuple):
+    """What to compute, with every default filled in. The ops take these fields in this order."""
+
+    centred: bool
+    # The normalized axes are range(start, stop).
+    start: int
+    stop: int
+    groups: int
+    eps: float
+    weight_offset: float
+    rounding: torch.dtype | None
+    activation: str | None
+    sum_dtype: torch.dtype
+    out_dtype: torch.dtype
+    memory_format: torch.memory_format
+
+
+class Request(NamedTuple):
+    """What backward is asked for: a flag for each of `Inputs`, and the dtypes that were added."""
+
+    needed: tuple[bool, ...]
+    input_dtype: torch.dtype
+    residual_dtype: torch.dtype | None
+
+    @property
+    def from_sum(self) -> bool:
+        """Whether forward stored a residual sum, which backward then reads as its "input"."""
+        return self.residual_dtype is not None
+
+    def gradients(self) -> dict[str, str]:
+        """Map each input that needs a gradient to the name of the tensor that holds it."""
+        names = {name: f"grad_{name}" for name, needed in zip(Inputs._fields, self.needed, strict=True) if needed}
+        if "input" in names and "residual" in names and self.input_dtype == self.residual_dtype:
+            names["residual"] = names["input"]
+        return names
+
+
+# The tensors that backward reads, in the order of its op's arguments.
+BACKWARD_INPUTS = ("grad_output", "grad_sum", "input", "weight", "bias", "input_bias", "mean", "rstd")

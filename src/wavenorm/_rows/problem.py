@@ -1,0 +1,155 @@
+"""Reduces a row norm's shapes and strides to a few merged axes, shared by all its tensors."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from wavenorm._layout import VECTOR_BYTES, Spec
+from wavenorm._rows.norm import PARAMETERS, RowNorm
+
+STATISTICS = ("mean", "rstd")
+PARAMETER_GRADIENTS = tuple(f"grad_{name}" for name in PARAMETERS)
+_PER_COLUMN = PARAMETERS + PARAMETER_GRADIENTS
+
+
+class Axis(NamedTuple):
+    """An axis, and each tensor's stride along it."""
+
+    size: int
+    strides: Mapping[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class RowProblem:
+    """A norm over `columns`, for every point of `parts` and `rows`. Axes go fastest first.
+
+    Parameters vary along the parts, such as heads and groups, and are the same for all rows.
+    """
+
+    norm: RowNorm
+    tensors: Mapping[str, Spec]
+    parts: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    # Whether some activation is dense along the first row axis, and not along its columns.
+    strided: bool
+
+    @property
+    def width(self) -> int:
+        """The number of values behind each statistic."""
+        return math.prod(axis.size for axis in self.columns)
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows in each part."""
+        return math.prod(axis.size for axis in self.rows)
+
+    @property
+    def part_count(self) -> int:
+        """The number of parts."""
+        return math.prod(axis.size for axis in self.parts)
+
+    @property
+    def activations(self) -> list[str]:
+        """The names of the tensors that have the input's shape."""
+        return _activations(self.tensors)
+
+    @property
+    def vector(self) -> int:
+        """The elements in a 16-byte access to the narrowest activation."""
+        return VECTOR_BYTES // min(self.tensors[name].dtype.itemsize for name in self.activations)
+
+    @property
+    def vectorized(self) -> bool:
+        """Whether every activation can be accessed in whole vectors along the tile's fast axis."""
+        fast = self.rows[0] if self.strided else self.columns[0]
+        others = [axis for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast]
+        return fast.size % self.vector == 0 and all(
+            self.tensors[name].aligned
+            and fast.strides[name] == 1
+            and all(axis.strides[name] % self.vector == 0 for axis in others)
+            for name in self.activations
+        )
+
+    @property
+    def packed(self) -> bool:
+        """Whether every activation is one aligned matrix with no gaps."""
+        return (len(self.parts), len(self.rows), len(self.columns)) == (0, 1, 1) and all(
+            self.tensors[name].aligned
+            and (self.rows[0].strides[name], self.columns[0].strides[name]) == (self.width, 1)
+            for name in self.activations
+        )
+
+
+def statistics_shape(shape: Sequence[int], norm: RowNorm) -> tuple[int, ...]:
+    """Return the shape of `mean` and `rstd`: the input's, with groups for its normalized axes."""
+    return (*shape[: norm.start], norm.groups, *shape[norm.stop :])
+
+
+def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
+    """Return the problem for these tensors, whose names say what each one is."""
+    axes = _logical_axes(norm, tensors)
+    columns = axes[norm.start + 1 : norm.stop + 1]
+    others = axes[: norm.start + 1] + axes[norm.stop + 1 :]
+    per_column = [name for name in tensors if name in _PER_COLUMN]
+    parts = [axis for axis in others if axis.size > 1 and any(axis.strides[name] for name in per_column)]
+    rows = [axis for axis in others if all(axis is not part for part in parts)]
+
+    merged_columns = _merge(columns) or [columns[-1]]
+    # A lone row keeps the stride that it would have among many. So it compiles to the same code,
+    # which sums in the same order.
+    merged_rows = _merge(rows) or [_lone_row(axes, norm)]
+    across = [
+        axis
+        for name in _activations(tensors)
+        if merged_columns[0].strides[name] > 1
+        for axis in merged_rows
+        if axis.size > 1 and axis.strides[name] == 1
+    ]
+    merged_rows.sort(key=lambda axis: not (across and axis is across[0]))
+    return RowProblem(norm, tensors, tuple(_merge(parts)), tuple(merged_rows), tuple(merged_columns), bool(across))
+
+
+def _activations(tensors: Mapping[str, Spec]) -> list[str]:
+    return [name for name in tensors if name not in STATISTICS + _PER_COLUMN]
+
+
+def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
+    """Return the input's axes, with one for the groups inserted at `norm.start`."""
+    start, stop = norm.start, norm.stop
+    sizes = list(tensors["input"].shape)
+    sizes[start : start + 1] = norm.groups, sizes[start] // norm.groups
+    table = {}
+    for name, spec in tensors.items():
+        strides = list(spec.strides)
+        if name in STATISTICS:
+            strides[start + 1 : start + 1] = [0] * (stop - start)
+        else:
+            if name in _PER_COLUMN:
+                varying = [stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=True)]
+                strides = [0] * (stop - len(strides)) + varying + [0] * (len(sizes) - 1 - stop)
+            strides.insert(start, strides[start] * sizes[start + 1])
+        table[name] = strides
+    return [Axis(size, {name: table[name][index] for name in table}) for index, size in enumerate(sizes)]
+
+
+def _lone_row(axes: Sequence[Axis], norm: RowNorm) -> Axis:
+    width = math.prod(axis.size for axis in axes[norm.start + 1 : norm.stop + 1])
+    nearest = axes[max(norm.start - 1, 0)].strides
+    return Axis(1, {name: 0 if name in STATISTICS + _PER_COLUMN else max(nearest[name], width) for name in nearest})
+
+
+def _merge(axes: Sequence[Axis]) -> list[Axis]:
+    """Sort axes by the input's memory, fastest first, and join those that every tensor lets join."""
+    merged: list[Axis] = []
+    for axis in sorted(reversed(axes), key=lambda axis: axis.strides["input"] or math.inf):
+        if axis.size == 1:
+            continue
+        if merged and all(
+            axis.strides[name] == stride * merged[-1].size for name, stride in merged[-1].strides.items()
+        ):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+        else:
+            merged.append(axis)
+    return merged

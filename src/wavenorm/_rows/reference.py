@@ -1,0 +1,115 @@
+"""Row norms in plain PyTorch: their definition, and what runs where no kernel does."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+
+from wavenorm._layout import dense_like, spec_of
+from wavenorm._rows.norm import Inputs, Request, RowNorm
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Return the output, and the residual sum if there is a residual."""
+    compute = _compute_dtype(inputs, norm)
+    h = _sum(inputs, norm)
+    y = _normalize(h.to(compute), norm)
+    if norm.rounding is not None:
+        y = y.to(norm.rounding).to(compute)
+    if inputs.weight is not None:
+        y = y * (_spread(inputs.weight, h, norm).to(compute) + norm.weight_offset)
+    if inputs.bias is not None:
+        y = y + _spread(inputs.bias, h, norm).to(compute)
+    if norm.activation is not None:
+        y = ACTIVATIONS[norm.activation](y)
+
+    output = _store(y, norm.out_dtype, inputs.input, norm)
+    return output, None if inputs.residual is None else _store(h, norm.sum_dtype, inputs.input, norm)
+
+
+def statistics(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
+    """Return `rstd`, and `mean` for LayerNorm."""
+    h = _sum(inputs, norm).float().flatten(norm.start, norm.stop - 1)
+    h = h.unflatten(norm.start, (norm.groups, h.shape[norm.start] // norm.groups)).movedim(norm.start + 1, -1)
+    found = {"mean": h.mean(-1).contiguous()} if norm.centred else {}
+    centred = h - found["mean"].unsqueeze(-1) if norm.centred else h
+    return {**found, "rstd": torch.rsqrt(centred.square().mean(-1) + norm.eps).contiguous()}
+
+
+def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request) -> dict[str, torch.Tensor]:
+    """Return the requested gradients by input name. They are differentiable if grad mode is on."""
+    wanted = request.gradients()
+    terms = [name for name in ("input", "residual", "input_bias") if request.from_sum and name in wanted]
+    leaves = [name for name in wanted if name not in terms] + ["input"] * bool(terms)
+    found = {}
+    if "grad_output" in saved:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views stop autograd here. It would otherwise go on from a saved sum to the weight.
+            views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
+            input_bias = None if request.from_sum else views.get("input_bias")
+            output, _ = row_norm(Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm)
+            sources = [views[name] for name in leaves]
+            grads = torch.autograd.grad(output, sources, saved["grad_output"], create_graph=create_graph)
+        found = dict(zip(leaves, grads, strict=True))
+    if terms:
+        parts = [grad for grad in (found.pop("input", None), saved.get("grad_sum")) if grad is not None]
+        grad_h = functools.reduce(torch.add, parts)
+        found.update(dict.fromkeys(terms, grad_h))
+        if "input_bias" in terms:
+            bias = saved["input_bias"]
+            total = grad_h.float().sum_to_size(_spread(bias, grad_h, norm).shape)
+            found["input_bias"] = total.reshape(bias.shape)
+    return found
+
+
+def _compute_dtype(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(inputs.input.dtype, norm.sum_dtype), torch.float32)
+
+
+def _spread(parameter: torch.Tensor, input: torch.Tensor, norm: RowNorm) -> torch.Tensor:
+    """Line a parameter up with the input's normalized axes."""
+    return parameter.reshape(*parameter.shape, *[1] * (input.dim() - norm.stop))
+
+
+def _sum(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
+    h, compute = inputs.input, _compute_dtype(inputs, norm)
+    if inputs.input_bias is not None:
+        h = h.to(compute) + _spread(inputs.input_bias, h, norm).to(compute)
+    if inputs.residual is not None:
+        h = h.to(compute) + inputs.residual.to(compute)
+    return h.to(norm.sum_dtype)
+
+
+def _normalize(h: torch.Tensor, norm: RowNorm) -> torch.Tensor:
+    normalize = F.layer_norm if norm.centred else F.rms_norm
+    if norm.groups > 1:
+        grouped = norm._replace(start=norm.start + 1, stop=norm.stop + 1, groups=1)
+        h = h.unflatten(norm.start, (norm.groups, h.shape[norm.start] // norm.groups))
+        return _normalize(h, grouped).flatten(norm.start, norm.start + 1)
+    shape = h.shape[norm.start : norm.stop]
+    if norm.stop == h.dim():
+        return normalize(h, shape, eps=norm.eps)
+    axes, last = tuple(range(norm.start, norm.stop)), tuple(range(-len(shape), 0))
+    return normalize(h.movedim(axes, last), shape, eps=norm.eps).movedim(last, axes)
+
+
+def _store(value: torch.Tensor, dtype: torch.dtype, input: torch.Tensor, norm: RowNorm) -> torch.Tensor:
+    """Return a tensor that is no view, with the strides that the kernels' result would have."""
+    if value.is_nested:
+        return value.to(dtype)
+    if norm.memory_format == torch.contiguous_format:
+        return value.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    spec = dense_like(spec_of(input), dtype, norm.memory_format)
+    return value.new_empty_strided(spec.shape, spec.strides, dtype=dtype).copy_(value)

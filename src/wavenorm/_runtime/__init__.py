@@ -1,0 +1,1 @@
+"""Running plans. Only this package touches Triton's internals, and it imports Triton late."""

@@ -1,0 +1,101 @@
+"""Which way a call goes: straight to the kernels, through a `torch.library` op, or to the reference."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from wavenorm._errors import FallbackError, FallbackWarning
+from wavenorm._runtime.kernels import has_triton, interpreting
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DISABLED = "WAVENORM_DISABLE is set"
+
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
+_warned: set[str] = set()
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _runs_while_compiling(function: _Function) -> _Function:
+    """Do what `torch.compiler.assume_constant_result` does, without seconds of importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _switch(name: str) -> bool:
+    return os.environ.get(name, "0") not in ("0", "")
+
+
+@_runs_while_compiling
+def disabled() -> bool:
+    """Return whether the user has turned the kernels off."""
+    return _switch("WAVENORM_DISABLE")
+
+
+def transformed() -> bool:
+    """Return whether a `torch.func` transform or forward-mode autograd is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def observed(tensors: Iterable[object]) -> bool:
+    """Return whether a tracer, a mode or a tensor subclass would miss a raw launch."""
+    return bool(
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+    )
+
+
+def autocasts_to_float32(op: str, device: torch.device) -> bool:
+    """Return whether autocast would run one of torch's norms in float32 here and now."""
+    return _has_autocast_rule(op, device.type) and torch.is_autocast_enabled(device.type)
+
+
+@_runs_while_compiling
+def _has_autocast_rule(op: str, device_type: str) -> bool:
+    key = f"Autocast{device_type.upper()}"
+    return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(op, key)
+
+
+def unsupported_dtype(dtypes: Sequence[torch.dtype]) -> str | None:
+    """Return why no kernel takes these dtypes, or None."""
+    for dtype in dtypes:
+        if dtype not in KERNEL_DTYPES:
+            return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+    return None
+
+
+@_runs_while_compiling
+def unsupported_device(device_type: str) -> str | None:
+    """Return why no kernel runs on this kind of device, or None."""
+    if device_type == "cpu" and not interpreting():
+        return "CPU tensors run the kernels only with TRITON_INTERPRET=1"
+    if device_type not in ("cpu", "cuda"):
+        return f"no kernel runs on {device_type} tensors"
+    return None if has_triton() else "Triton is not installed"
+
+
+def unsupported_subclass(tensors: Iterable[torch.Tensor | None]) -> str | None:
+    """Return why the ops cannot take these tensors, or None."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_nested or hasattr(tensor, "placements")):
+            return "the kernels do not take nested or distributed tensors"
+    return None
+
+
+@_runs_while_compiling
+def report_fallback(reason: str, device_type: str) -> None:
+    """Make it visible that a call runs the reference."""
+    if device_type == "meta":
+        return
+    if _switch("WAVENORM_STRICT"):
+        raise FallbackError(f"WAVENORM_STRICT is set and no kernel covers this call: {reason}")
+    if device_type != "cpu" and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"wavenorm is running plain PyTorch: {reason}", FallbackWarning, stacklevel=2)

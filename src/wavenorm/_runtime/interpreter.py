@@ -1,0 +1,110 @@
+"""Repairs to Triton's interpreter, so that it computes what a GPU does.
+
+As shipped it truncates where a GPU rounds to bfloat16, does bfloat16 arithmetic on the bit
+patterns, and misrounds fp8. Here those casts go through torch, and so match it bit for bit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# Formats that NumPy lacks. The interpreter holds them as unsigned integers.
+_AS_BITS = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5": torch.float8_e5m2,
+}
+
+
+def _decode(handle: Any) -> Any:
+    """Return a handle's values as an array of a dtype that NumPy can compute with."""
+    dtype = _AS_BITS.get(handle.dtype.scalar.name)
+    if dtype is None:
+        return handle.data
+    bits = np.array(handle.data).view(f"int{8 * dtype.itemsize}")
+    return torch.from_numpy(bits).view(dtype).float().numpy()
+
+
+def _encode(values: Any, element: Any) -> Any:
+    """Return a handle that holds `values`, rounded to the nearest `element`."""
+    dtype = _AS_BITS.get(element.name)
+    storage = interpreter._get_np_dtype(element)
+    if dtype is None:
+        return interpreter.TensorHandle(values.astype(storage), element)
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).to(dtype)
+    bits = rounded.view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+    return interpreter.TensorHandle(bits.numpy().view(storage), element)
+
+
+def _repair_numerics() -> None:
+    builder = interpreter.InterpreterBuilder
+    shipped_conversion, shipped_binary_op = builder.create_fp_to_fp, builder.binary_op
+
+    def cast(_: Any, source: Any, target: Any) -> Any:
+        return _encode(_decode(source), target.scalar)
+
+    def convert(self: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if rounding == interpreter._ir.ROUNDING_MODE.RTZ:
+            return shipped_conversion(self, source, target, rounding)
+        return cast(self, source, target)
+
+    def binary_op(self: Any, left: Any, right: Any, op: Callable[..., Any]) -> Any:
+        if left.dtype.scalar.name not in _AS_BITS:
+            return shipped_binary_op(self, left, right, op)
+        result = op(_decode(left), _decode(right))
+        return _encode(result, tl.int1 if result.dtype == np.bool_ else left.dtype.scalar)
+
+    builder.cast_impl = cast
+    builder.create_fp_to_fp = convert
+    builder.binary_op = binary_op
+    builder.get_bf16 = lambda _, value: _encode(np.array([value]), tl.bfloat16)
+
+
+def _repair_loop_bounds() -> None:
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    shipped = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        shipped(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
+
+
+def _patch_language_once_per_launch() -> None:
+    """Every call of a device function patches `tl` anew, which takes most of a kernel's time."""
+    shipped_patch, shipped_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[str] = set()
+
+    def patch_language(function: Any) -> Any:
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return shipped_patch(function)
+
+    def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        # Masked lanes may divide by zero or overflow, as they do on a GPU.
+        with np.errstate(all="ignore"):
+            return shipped_launch(self, *args, **kwargs)
+
+    interpreter._patch_lang = patch_language
+    interpreter.GridExecutor.__call__ = launch
+
+
+@functools.cache
+def repair() -> None:
+    """Patch the interpreter, once for the process."""
+    _repair_numerics()
+    _repair_loop_bounds()
+    _patch_language_once_per_launch()
+    # Every integer sum is otherwise done again in 64 bits, for an assertion that is switched off.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -1,0 +1,56 @@
+"""From a plan's names and numbers to a Triton kernel and its arguments."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+from wavenorm._kernels.arguments import Operand, Steps, Tile
+from wavenorm._plan import Launch
+
+
+@functools.cache
+def has_triton() -> bool:
+    """Return whether Triton is installed, without importing it."""
+    return importlib.util.find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    """Return whether Triton's interpreter is switched on, as Triton itself reads the variable."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@functools.cache
+def load_kernel(name: str) -> Any:
+    """Import a kernel from the module of the same name."""
+    if interpreting():
+        from wavenorm._runtime import interpreter
+
+        interpreter.repair()
+    return getattr(importlib.import_module(f"wavenorm._kernels.{name}"), name)
+
+
+def compile_options(launch: Launch) -> dict[str, Any]:
+    """Return a launch's options. Fused multiply-add is named, since Triton's default will change."""
+    return {"num_warps": launch.num_warps, "enable_fp_fusion": True}
+
+
+def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tuple[Any, ...]:
+    """Return a launch's arguments with tensors in place of names, and constants marked as such."""
+    from triton.language import constexpr
+
+    def lower(value: Any, constant: bool) -> Any:
+        if isinstance(value, Tile | Steps):
+            return value
+        if isinstance(value, Operand):
+            value = value._replace(pointer=tensor_named(value.pointer))
+        if hasattr(value, "_fields"):
+            return value._make(lower(item, name.isupper()) for name, item in value._asdict().items())
+        if isinstance(value, tuple):
+            return tuple(lower(item, constant) for item in value)
+        return constexpr(value) if constant else value
+
+    arguments: tuple[Any, ...] = lower((launch._operands, *launch._arguments), False)
+    return arguments

@@ -1,0 +1,85 @@
+"""Hardware facts: one table, and the rule for a GPU that is not in it."""
+
+import dataclasses
+import functools
+import re
+
+import torch
+
+from wavenorm._errors import ArgumentError
+
+MAX_BLOCK_THREADS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A GPU as the planners see it. Memory and registers are those of one compute unit."""
+
+    name: str
+    wave: int
+    compute_units: int
+    shared_bytes: int
+    registers: int
+    # Whether loads can land in shared memory unattended, so that deep pipelines cost no registers.
+    async_copy: bool
+
+    @property
+    def backend(self) -> str:
+        """Triton's name for the vendor."""
+        return "hip" if self.name.startswith("gfx") else "cuda"
+
+    def max_programs(self, warps: int) -> int:
+        """Return the largest grid. HIP counts it in threads, CUDA in blocks."""
+        return (2**32 - 1) // (warps * self.wave) if self.backend == "hip" else 2**31 - 1
+
+
+_KIB = 1024
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", 64, 104, 64 * _KIB, 131072, False),
+        Target("gfx942", 64, 304, 64 * _KIB, 131072, False),
+        Target("gfx950", 64, 256, 160 * _KIB, 131072, False),
+        Target("gfx1100", 32, 96, 64 * _KIB, 98304, False),
+        Target("gfx1201", 32, 64, 64 * _KIB, 98304, False),
+        Target("sm_80", 32, 108, 164 * _KIB, 65536, True),
+        Target("sm_90", 32, 132, 228 * _KIB, 65536, True),
+        Target("sm_100", 32, 148, 228 * _KIB, 65536, True),
+    )
+}
+
+# The interpreter runs an H100's tiles. With few compute units, small inputs reach the same loops.
+INTERPRETER = dataclasses.replace(TARGETS["sm_90"], compute_units=2)
+
+
+def named_target(name: str) -> Target:
+    """Return the target for a name such as "sm_90" or "gfx942:sramecc+:xnack-".
+
+    A GPU that is not listed gets its family's wave size, and resources that every member has.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"target must be a string such as 'sm_90' or 'gfx942', but got {name!r}")
+    name = name.partition(":")[0]
+    if name in TARGETS:
+        return TARGETS[name]
+    if re.fullmatch(r"sm_\d{2,3}", name):
+        return Target(name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80)
+    if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
+        return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)
+    raise ArgumentError(f"target must name a GPU, such as {', '.join(TARGETS)}, but got {name!r}")
+
+
+@functools.cache
+def device_target(device: torch.device) -> Target:
+    """Return the target for a device, with the counts that its driver reports."""
+    if device.type == "cpu":
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    listed = named_target(gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}")
+    return dataclasses.replace(
+        listed,
+        wave=gpu.warp_size,
+        compute_units=gpu.multi_processor_count,
+        # HIP may report a whole multiprocessor group's memory here, which one block cannot use.
+        shared_bytes=listed.shared_bytes if torch.version.hip else gpu.shared_memory_per_multiprocessor,
+    )
