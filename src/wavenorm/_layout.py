@@ -1,7 +1,7 @@
 """Tensors as plain values: shapes, strides and the orders that memory formats stand for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,11 +42,12 @@ class Spec(NamedTuple):
 Signature = tuple[Any, ...] | None
 
 
-def signature(tensor: torch.Tensor | None) -> Signature:
-    """Describe a tensor that has memory."""
-    if tensor is None:
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, not tensor.data_ptr() % VECTOR_BYTES
+def signatures(tensors: Iterable[torch.Tensor | None]) -> list[Signature]:
+    """Describe tensors that have memory."""
+    return [
+        None if t is None else (t.shape, t.stride(), t.dtype, t.device, not t.data_ptr() % VECTOR_BYTES)
+        for t in tensors
+    ]
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:

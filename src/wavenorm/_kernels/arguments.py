@@ -55,12 +55,19 @@ class Tile(NamedTuple):
     rows: int
     block: int
     chunks: int
-    # Leading chunks that lie inside every row, and so need no mask.
+    # Leading chunks that every row fills to the end.
     whole_chunks: int = 0
-    # The tile axis that the columns run along. Triton coalesces along the last one.
+    # Whether memory is dense along the rows, and the tile axis that the columns run along.
+    strided: bool = False
     axis: int = 1
-    # Depth of the software pipeline over the kernel's loop.
-    stages: int = 1
+    # The most neighbouring columns that a thread takes, which is what the activations allow.
+    run: int = 8
+    # Packed rows of an odd width start at every offset within a vector of `phases` elements. A
+    # program then takes rows of one phase, and reads them through a window of whole vectors.
+    phases: int = 1
+    # Whether the last row's window reaches past the end of the tensor.
+    overhang: bool = False
+    long_offsets: bool = False
     # Whether a segment is wider than the tile.
     looped: bool = False
     # A row split into segments takes two launches: one measures and the other applies.
@@ -68,12 +75,10 @@ class Tile(NamedTuple):
     apply: bool = True
     # A power of two that holds the segment count.
     segment_slots: int = 1
-    # Dense rows of an odd width start at `phases` different offsets from a boundary of `vector`
-    # elements. A program takes rows of one phase, and peels their unaligned ends off.
-    phases: int = 1
-    vector: int = 1
-    long_offsets: bool = False
-    knob: int = 0
+    # Depth of the software pipeline over the kernel's loop.
+    stages: int = 1
+    # Save registers: load values where they are used, even if that is later or for a second time.
+    frugal: bool = False
 
 
 class Steps(NamedTuple):

@@ -10,14 +10,17 @@ their gradients stay in registers. It stores those sums once, and `sum_partials`
 fixed order. Rows split into several segments take one launch for drift and stretch, and one more.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
 from wavenorm._kernels.elementwise import activate_backward, round_to
-from wavenorm._kernels.row_steps import affine, load_scale, load_shift, load_sum
+from wavenorm._kernels.row_steps import affine, load_affine, load_sum
 from wavenorm._kernels.tiling import (
     Span,
+    block_of,
     column_spans,
     count_row_tiles,
     load_tile,
@@ -26,8 +29,17 @@ from wavenorm._kernels.tiling import (
     row_sum,
     statistic_pointers,
     store_parameter,
+    store_statistic,
     store_tile,
 )
+
+
+class Terms(NamedTuple):
+    """One chunk of x, of g, and of the gradient of the activation's argument."""
+
+    x: Any
+    g: Any
+    grad_z: Any
 
 
 @triton.jit
@@ -38,13 +50,7 @@ def _load_statistic(tensor: Operand, rows: Span) -> tl.tensor:
 @triton.jit
 def _new_totals(columns: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Return zeros for `_accumulate`."""
-    if TILE.axis == 0 and not TILE.knob & 32:
-        totals = [tl.full(span.mask.shape, 0.0, tl.float32) for span in columns]
-    elif TILE.axis == 0:
-        totals = [tl.full((span.mask.numel, TILE.rows), 0.0, tl.float32) for span in columns]
-    else:
-        totals = [tl.full((TILE.rows, span.mask.numel), 0.0, tl.float32) for span in columns]
-    return totals
+    return [block_of(0.0, tl.float32, 1 if TILE.strided else TILE.rows, TILE) for _ in columns]
 
 
 @triton.jit
@@ -57,7 +63,7 @@ def _accumulate(tensor: Operand, totals: tl.tuple, chunks: tl.tuple, TILE: tl.co
     if tensor is not None:
         updated = ()
         for chunk in tl.static_range(len(totals)):
-            value = tl.sum(chunks[chunk], 1, keep_dims=True) if TILE.axis == 0 and not TILE.knob & 32 else chunks[chunk]
+            value = tl.sum(chunks[chunk], 1 - TILE.axis, keep_dims=True) if TILE.strided else chunks[chunk]
             updated += (totals[chunk] + value,)
         totals = updated
     return totals
@@ -73,93 +79,104 @@ def _store_totals(
             store_parameter(tensor, program, columns[chunk], total)
 
 
+@triton.jit
+def _recompute(
+    tensors: BackwardTensors,
+    program: tl.tuple,
+    rows: Span,
+    columns: tl.tuple,
+    parameters: tl.tuple,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    """Return the terms for each chunk of a tile."""
+    chunks = ()
+    for chunk in tl.static_range(len(columns)):
+        scale, shift = parameters[chunk]
+        x = (load_sum(tensors, None, program, rows, columns[chunk], STEPS, TILE, EVICT) - mean) * rstd
+        grad_y = load_tile(tensors.grad_output, rows, columns[chunk], EVICT)
+        grad_z = activate_backward(grad_y, affine(x, scale, shift, STEPS), tl.constexpr(STEPS.activation))
+        chunks += ((x, grad_z * scale, grad_z),)
+    return [Terms(*terms) for terms in chunks]
+
+
+@triton.jit
+def _write(
+    tensors: BackwardTensors,
+    rows: Span,
+    columns: tl.tuple,
+    terms: tl.tuple,
+    grad_sums: tl.tuple,
+    rstd: tl.tensor,
+    drift: tl.tensor,
+    stretch: tl.tensor,
+) -> tl.tuple:
+    """Store and return a tile of grad_h. `drift` and `stretch` come divided by the width."""
+    grad_hs = ()
+    for chunk in tl.static_range(len(columns)):
+        grad_h = rstd * (terms[chunk].g - drift - terms[chunk].x * stretch)
+        if tensors.grad_sum is not None:
+            grad_h += grad_sums[chunk]
+        if tensors.grad_input is not None:
+            store_tile(tensors.grad_input, rows, columns[chunk], grad_h, "")
+        if tensors.grad_residual is not None:
+            store_tile(tensors.grad_residual, rows, columns[chunk], grad_h, "")
+        grad_hs += (grad_h,)
+    return grad_hs
+
+
 @triton.jit(do_not_specialize=["row_count", "lanes"])
 def row_backward(
-    tensors: BackwardTensors, space: Space, row_count: tl.tensor, lanes: tl.tensor, weight_offset: tl.tensor, STEPS: tl.constexpr, TILE: tl.constexpr
+    tensors: BackwardTensors,
+    space: Space,
+    row_count: tl.tensor,
+    lanes: tl.tensor,
+    weight_offset: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Compute the gradients whose operands are present."""
     program = locate(space, False, TILE)
     columns = column_spans(space, program, program[0] * space.segment_width, TILE)
-    if not TILE.knob & 1:
-        scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
-    shifts = [load_shift(tensors.bias, program, span) for span in columns]
+    parameters = [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
     weight_totals = _new_totals(columns, TILE)
     bias_totals = _new_totals(columns, TILE)
     input_bias_totals = _new_totals(columns, TILE)
 
-    EVICT: tl.constexpr = "evict_first" if TILE.knob & 2 else ""
     tiles = count_row_tiles(row_count, TILE)
-    lane = program[len(program) - 1]
-    for step in tl.range(lane, tiles, lanes, num_stages=TILE.stages):
+    for step in tl.range(program[len(program) - 1], tiles, lanes, num_stages=TILE.stages):
         # An applying launch starts where the measuring one ended, with what is still in the cache.
-        rows = row_span(space, row_count, program, step if TILE.measure else tiles - 1 - step, TILE)
+        phase = step % TILE.phases
+        tile = step if TILE.measure else tiles - TILE.phases - (step - phase) + phase
+        rows = row_span(space, row_count, program, tile, TILE)
         mean = _load_statistic(tensors.mean, rows)
         rstd = _load_statistic(tensors.rstd, rows)
-        if TILE.knob & 1:
-            scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
+        terms = _recompute(tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "")
+        grad_sums = () if tensors.grad_sum is None else [load_tile(tensors.grad_sum, rows, span, "") for span in columns]
 
-        xs, gs, stretches, grad_weights, grad_biases = (), (), (), (), ()
-        for chunk in tl.static_range(len(columns)):
-            span = columns[chunk]
-            h = load_sum(tensors.input, tensors.input_bias, None, program, rows, span, STEPS, EVICT)
-            x = (h - mean) * rstd
-            z = affine(x, scales[chunk], shifts[chunk], STEPS)
-            grad_y = load_tile(tensors.grad_output, rows, span, EVICT)
-            grad_z = activate_backward(grad_y, z, tl.constexpr(STEPS.activation))
-            g = grad_z * scales[chunk]
-            xs += (x,)
-            gs += (g,)
-            stretches += (g * x,)
-            grad_weights += (grad_z * round_to(x, tl.constexpr(STEPS.rounding)),)
-            grad_biases += (grad_z,)
-        weight_totals = _accumulate(tensors.grad_weight, weight_totals, grad_weights, TILE)
-        bias_totals = _accumulate(tensors.grad_bias, bias_totals, grad_biases, TILE)
-        if tensors.grad_sum is not None:
-            grad_sums = [load_tile(tensors.grad_sum, rows, span, EVICT) for span in columns]
+        products = [term.grad_z * round_to(term.x, tl.constexpr(STEPS.rounding)) for term in terms]
+        weight_totals = _accumulate(tensors.grad_weight, weight_totals, products, TILE)
+        bias_totals = _accumulate(tensors.grad_bias, bias_totals, [term.grad_z for term in terms], TILE)
 
         if TILE.measure:
-            drift = row_sum(gs, TILE) if STEPS.centred else 0.0
-            stretch = row_sum(stretches, TILE)
+            drift = row_sum([term.g for term in terms], TILE) if STEPS.centred else 0.0
+            stretch = row_sum([term.g * term.x for term in terms], TILE)
         else:
             drift = _load_statistic(tensors.drift, rows)
             stretch = _load_statistic(tensors.stretch, rows)
 
-        if TILE.knob & 16:
-          if row_count > 0:
-            for chunk in tl.static_range(len(columns)):
-                h2 = load_sum(tensors.input, tensors.input_bias, None, program, rows, columns[chunk], STEPS, "evict_first")
-                if TILE.knob & 1:
-                    s2 = load_scale(tensors.weight, weight_offset, program, columns[chunk])
-                else:
-                    s2 = scales[chunk]
-                g2 = load_tile(tensors.grad_output, rows, columns[chunk], "evict_first") * s2
-                gh2 = rstd * (g2 - drift / space.width - (h2 - mean) * rstd * (stretch / space.width))
-                if tensors.grad_sum is not None:
-                    gh2 += grad_sums[chunk]
-                store_tile(tensors.grad_input, rows, columns[chunk], gh2, "")
-        elif TILE.apply:
-            drift /= space.width
-            stretch /= space.width
-            grad_hs = ()
-            for chunk in tl.static_range(len(columns)):
-                if TILE.knob & 8:
-                    h = load_sum(tensors.input, tensors.input_bias, None, program, rows, columns[chunk], STEPS, "evict_first")
-                    g = load_tile(tensors.grad_output, rows, columns[chunk], "evict_first") * scales[chunk]
-                    grad_h = rstd * (g - drift - (h - mean) * rstd * stretch)
-                else:
-                    grad_h = rstd * (gs[chunk] - drift - xs[chunk] * stretch)
-                if tensors.grad_sum is not None:
-                    grad_h += grad_sums[chunk]
-                if tensors.grad_input is not None:
-                    store_tile(tensors.grad_input, rows, columns[chunk], grad_h, "evict_first" if TILE.knob & 4 else "")
-                if tensors.grad_residual is not None:
-                    store_tile(tensors.grad_residual, rows, columns[chunk], grad_h, "")
-                grad_hs += (grad_h,)
+        if TILE.apply:
+            if TILE.frugal:
+                # Its own eviction policy keeps the compiler from merging this read with the first.
+                terms = _recompute(tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "evict_first")
+            grad_hs = _write(tensors, rows, columns, terms, grad_sums, rstd, drift / space.width, stretch / space.width)
             input_bias_totals = _accumulate(tensors.grad_input_bias, input_bias_totals, grad_hs, TILE)
         else:
-            if STEPS.centred:
-                tl.store(statistic_pointers(tensors.drift, rows), drift, rows.mask)
-            tl.store(statistic_pointers(tensors.stretch, rows), stretch, rows.mask)
+            store_statistic(tensors.drift, rows, drift, rows.mask)
+            store_statistic(tensors.stretch, rows, stretch, rows.mask)
 
     _store_totals(tensors.grad_weight, program, columns, weight_totals, TILE)
     _store_totals(tensors.grad_bias, program, columns, bias_totals, TILE)

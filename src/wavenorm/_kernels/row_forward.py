@@ -12,15 +12,18 @@ import triton.language as tl
 
 from wavenorm._kernels.arguments import ForwardTensors, Space
 from wavenorm._kernels.elementwise import activate
-from wavenorm._kernels.row_steps import affine, load_scale, load_shift, load_sum
+from wavenorm._kernels.row_steps import affine, load_affine, load_sum
 from wavenorm._kernels.tiling import (
     Span,
+    block_of,
+    chunk_sum,
     column_spans,
     load_tile,
     locate,
     row_span,
     row_sum,
     statistic_pointers,
+    store_statistic,
     store_tile,
 )
 
@@ -39,11 +42,12 @@ def _read(
     rows: Span,
     columns: tl.tuple,
     STEPS: tl.constexpr,
+    TILE: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
     """Return the values to normalize, and store them if they are a residual sum."""
     values = [
-        load_sum(tensors.input, tensors.input_bias, tensors.residual, program, rows, span, STEPS, EVICT)
+        load_sum(tensors, tensors.residual, program, rows, span, STEPS, TILE, EVICT)
         for span in columns
     ]
     if tensors.sum is not None:
@@ -54,13 +58,13 @@ def _read(
 
 @triton.jit
 def _read_again(
-    tensors: ForwardTensors, program: tl.tuple, rows: Span, columns: tl.tuple, STEPS: tl.constexpr
+    tensors: ForwardTensors, program: tl.tuple, rows: Span, columns: tl.tuple, STEPS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """Return what `_read` did. A stored sum is one read, and is right if it replaced the residual."""
     if tensors.sum is not None:
         values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
     else:
-        values = _read(tensors, program, rows, columns, STEPS, "evict_first")
+        values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_first")
     return values
 
 
@@ -93,6 +97,38 @@ def _merge(a: Moments, a_count: tl.tensor, b: Moments, b_count: tl.tensor, STEPS
 
 
 @triton.jit
+def _measure_loop(
+    tensors: ForwardTensors,
+    space: Space,
+    program: tl.tuple,
+    rows: Span,
+    start: tl.tensor,
+    count: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> Moments:
+    """Return the moments of `count` columns, a whole number of tiles.
+
+    Each position in a block keeps moments of its own, so that no barrier holds up the loads.
+    """
+    zeros = block_of(0.0, tl.float32, TILE.rows, TILE)
+    own = Moments(zeros if STEPS.centred else 0.0, zeros)
+    for done in range(0, count, TILE.chunks * TILE.block):
+        columns = column_spans(space, program, start + done, TILE)
+        values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_last")
+        mean = chunk_sum(values) * (1 / TILE.chunks) if STEPS.centred else 0.0
+        squares = chunk_sum([(value - mean) * (value - mean) for value in values])
+        own = _merge(own, done // TILE.block, Moments(mean, squares), TILE.chunks, STEPS)
+
+    mean = 0.0
+    squares = own.squares
+    if STEPS.centred:
+        mean = tl.sum(own.mean, TILE.axis, keep_dims=True) * (1 / TILE.block)
+        squares += (count // TILE.block) * (own.mean - mean) * (own.mean - mean)
+    return Moments(mean, tl.sum(squares, TILE.axis, keep_dims=True))
+
+
+@triton.jit
 def _merge_segments(
     tensors: ForwardTensors, space: Space, rows: Span, STEPS: tl.constexpr, TILE: tl.constexpr
 ) -> Moments:
@@ -113,40 +149,28 @@ def _merge_segments(
 
 
 @triton.jit
-def _store_statistics(
-    means: tl.tensor, others: tl.tensor, rows: Span, mean: tl.tensor, other: tl.tensor, mask: tl.tensor
-) -> None:
-    if means is not None:
-        tl.store(statistic_pointers(means, rows), mean, mask)
-    if others is not None:
-        tl.store(statistic_pointers(others, rows), other, mask)
-
-
-@triton.jit
 def _write(
     tensors: ForwardTensors,
     program: tl.tuple,
     rows: Span,
     columns: tl.tuple,
     values: tl.tuple,
+    prefetched: tl.tuple,
     mean: tl.tensor,
     rstd: tl.tensor,
     weight_offset: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    if TILE.knob & 1:
-        scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
-        shifts = [load_shift(tensors.bias, program, span) for span in columns]
+    """Store a tile's output. `prefetched` holds each chunk's (scale, shift), or nothing."""
+    EVICT: tl.constexpr = "evict_first" if TILE.looped else ""
     for chunk in tl.static_range(len(columns)):
-        if TILE.knob & 1:
-            scale = scales[chunk]
-            shift = shifts[chunk]
+        if len(prefetched) > 0:
+            scale, shift = prefetched[chunk]
         else:
-            scale = load_scale(tensors.weight, weight_offset, program, columns[chunk])
-            shift = load_shift(tensors.bias, program, columns[chunk])
+            scale, shift = load_affine(tensors, weight_offset, program, columns[chunk], TILE)
         z = affine((values[chunk] - mean) * rstd, scale, shift, STEPS)
-        store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), "evict_first" if TILE.knob & 4 else "")
+        store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), EVICT)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -159,7 +183,7 @@ def row_forward(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """output = activate((h - mean) * rstd * (weight + weight_offset) + bias), with h from `load_sum`."""
+    """Compute activate((h - mean) * rstd * (weight + weight_offset) + bias), with `load_sum`'s h."""
     HELD: tl.constexpr = TILE.chunks * TILE.block
     # An applying launch starts where the measuring one ended, with what is still in the cache.
     program = locate(space, not TILE.measure, TILE)
@@ -170,18 +194,12 @@ def row_forward(
     # The segment's last tile stays in registers. Any others lie in the `looped` columns before it.
     looped = (count - 1) // HELD * HELD if TILE.looped else 0
     if TILE.measure and TILE.looped:
-        zeros = tl.full(rows.mask.shape, 0.0, tl.float32)
-        before = Moments(zeros if STEPS.centred else 0.0, zeros)
-        for done in tl.range(0, looped, HELD, num_stages=TILE.stages):
-            spans = column_spans(space, program, start + done, TILE)
-            passing = _read(tensors, program, rows, spans, STEPS, "evict_last" if TILE.knob & 8 else "")
-            before = _merge(before, done, _measure(passing, spans, HELD, STEPS, TILE), HELD, STEPS)
+        before = _measure_loop(tensors, space, program, rows, start, looped, STEPS, TILE)
     columns = column_spans(space, program, start + looped, TILE)
-    values = _read(tensors, program, rows, columns, STEPS, "evict_first" if TILE.knob & 2 else "")
+    values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_first" if TILE.looped and TILE.apply else "")
+    # The compiler moves no load across the sums' barriers, where it would wait for the cache.
+    prefetched = () if TILE.frugal else [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
 
-    if TILE.knob & 16:
-        scales = [load_scale(tensors.weight, weight_offset, program, span) for span in columns]
-        shifts = [load_shift(tensors.bias, program, span) for span in columns]
     if TILE.measure:
         moments = _measure(values, columns, count - looped, STEPS, TILE)
         if TILE.looped:
@@ -192,22 +210,18 @@ def row_forward(
     if TILE.apply:
         mean = moments.mean
         rstd = tl.rsqrt(moments.squares / space.width + eps)
-        if TILE.knob & 16:
-            for chunk in tl.static_range(len(columns)):
-                z = affine((values[chunk] - mean) * rstd, scales[chunk], shifts[chunk], STEPS)
-                store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), "evict_first" if TILE.knob & 4 else "")
-        else:
-            _write(tensors, program, rows, columns, values, mean, rstd, weight_offset, STEPS, TILE)
-        _store_statistics(tensors.mean, tensors.rstd, rows, mean, rstd, rows.mask & (start == 0))
+        _write(tensors, program, rows, columns, values, prefetched, mean, rstd, weight_offset, STEPS, TILE)
+        store_statistic(tensors.mean, rows, mean, rows.mask & (start == 0))
+        store_statistic(tensors.rstd, rows, rstd, rows.mask & (start == 0))
         if TILE.looped:
             # Another thread may have stored the part of the sum that this one reads.
             if tensors.sum is not None:
                 tl.debug_barrier()
-            for done in tl.range(HELD, looped + HELD, HELD, num_stages=TILE.stages):
+            for done in range(HELD, looped + HELD, HELD):
                 spans = column_spans(space, program, start + looped - done, TILE)
-                passing = _read_again(tensors, program, rows, spans, STEPS)
-                _write(tensors, program, rows, spans, passing, mean, rstd, weight_offset, STEPS, TILE)
+                again = _read_again(tensors, program, rows, spans, STEPS, TILE)
+                early = [load_affine(tensors, weight_offset, program, span, TILE) for span in spans]
+                _write(tensors, program, rows, spans, again, early, mean, rstd, weight_offset, STEPS, TILE)
     else:
-        _store_statistics(
-            tensors.partial_mean, tensors.partial_squares, rows, moments.mean, moments.squares, rows.mask
-        )
+        store_statistic(tensors.partial_mean, rows, moments.mean, rows.mask)
+        store_statistic(tensors.partial_squares, rows, moments.squares, rows.mask)

@@ -10,39 +10,34 @@ from wavenorm._kernels.tiling import Span, load_parameter, load_tile
 
 @triton.jit
 def load_sum(
-    input: Operand,
-    input_bias: Operand,
+    tensors: tl.tuple,
     residual: Operand,
     program: tl.tuple,
     rows: Span,
     columns: Span,
     STEPS: tl.constexpr,
+    TILE: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     """Return one chunk of `input + input_bias + residual`, rounded as it would be stored."""
-    value = load_tile(input, rows, columns, EVICT)
-    if input_bias is not None:
-        value += load_parameter(input_bias, program, columns)
+    value = load_tile(tensors.input, rows, columns, EVICT)
+    if tensors.input_bias is not None:
+        value += load_parameter(tensors.input_bias, program, columns, TILE)
     if residual is not None:
         value += load_tile(residual, rows, columns, EVICT)
-    if input_bias is not None or residual is not None:
+    if tensors.input_bias is not None or residual is not None:
         value = round_to(value, tl.constexpr(STEPS.sum_dtype))
     return value
 
 
 @triton.jit
-def load_scale(weight: Operand, offset: tl.tensor, program: tl.tuple, columns: Span) -> tl.tensor:
-    """Return one chunk of `weight + offset`, where either may be absent."""
-    scale = 1.0 if weight is None else load_parameter(weight, program, columns)
-    if offset is not None:
-        scale += offset
-    return scale
-
-
-@triton.jit
-def load_shift(bias: Operand, program: tl.tuple, columns: Span) -> tl.tensor:
-    """Return one chunk of the bias, or zero."""
-    return 0.0 if bias is None else load_parameter(bias, program, columns)
+def load_affine(tensors: tl.tuple, weight_offset: tl.tensor, program: tl.tuple, columns: Span, TILE: tl.constexpr) -> tl.tuple:
+    """Return one chunk of (weight + weight_offset, bias), any of which may be absent."""
+    scale = 1.0 if tensors.weight is None else load_parameter(tensors.weight, program, columns, TILE)
+    if weight_offset is not None:
+        scale += weight_offset
+    shift = 0.0 if tensors.bias is None else load_parameter(tensors.bias, program, columns, TILE)
+    return scale, shift
 
 
 @triton.jit

@@ -1,12 +1,17 @@
-"""Routes a call to the kernels, the traced op or the reference."""
+"""Routes a call to the kernels, the traced op or the reference.
+
+`row_norm` runs on every eager call, where a NamedTuple or a comprehension shows in the host time.
+So it takes bare tuples, with the fields of `Inputs` and of `Options`.
+"""
 
 import functools
 from typing import Any
 
 import torch
 import torch.fx
+from torch import _C
 
-from wavenorm._layout import Signature, Spec, signature
+from wavenorm._layout import Signature, Spec, signatures
 from wavenorm._rows import executables, reference
 from wavenorm._rows.autograd import RowNormFunction
 from wavenorm._rows.checks import Options, check_types, resolve
@@ -15,50 +20,52 @@ from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 
 
-def row_norm(inputs: Inputs[torch.Tensor], options: Options) -> Any:
+def row_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     """Return the output, or (output, sum) if there is a residual."""
-    if dispatch.observed(inputs) or dispatch.transformed() or dispatch.disabled():
-        return _row_norm_indirect(inputs, options)
+    if not dispatch.direct(inputs):
+        return _row_norm_indirect(Inputs(*inputs), Options(*options))
 
     input, residual, weight, bias, input_bias = inputs
-    training = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-    autocast = torch._C._is_any_autocast_enabled() and autocasts(options, input.device)
     try:
-        norm, executable = _prepare(options, autocast, training, *map(signature, inputs))
-    except (TypeError, RuntimeError):
+        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs)
+        autocast = _C._is_any_autocast_enabled() and autocasts(options[0], input.device)
+        norm, executable = _prepare(options, autocast, training, *signatures(inputs))
+    except (AttributeError, TypeError, RuntimeError):
         # A bad argument, an option that cannot be hashed, or a tensor that has no strides.
         executable = None
-    if not isinstance(executable, Executable):
-        return _row_norm_indirect(inputs, options)
+    if type(executable) is not Executable:
+        return _row_norm_indirect(Inputs(*inputs), Options(*options))
+
+    tensors = {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias}
     if training:
-        return RowNormFunction.apply(input, residual, weight, bias, input_bias, norm, executable)
-    results = executable(inputs.present())
-    return results["output"] if residual is None else (results["output"], results["sum"])
+        return RowNormFunction.run(input, residual, weight, bias, input_bias, (norm, executable, tensors))
+    executable(tensors)
+    return tensors["output"] if residual is None else (tensors["output"], tensors["sum"])
 
 
-def autocasts(options: Options, device: torch.device) -> bool:
+def autocasts(centred: bool, device: torch.device) -> bool:
     """Return whether torch's own norm would give float32 here, under autocast."""
-    return dispatch.autocasts_to_float32("aten::layer_norm" if options.centred else "aten::rms_norm", device)
+    return dispatch.autocasts_to_float32("aten::layer_norm" if centred else "aten::rms_norm", device)
 
 
 @functools.lru_cache(executables.CACHE_SIZE)
 def _prepare(
-    options: Options, autocast: bool, training: bool, *signatures: Signature
+    options: tuple[Any, ...], autocast: bool, training: bool, *described: Signature
 ) -> tuple[RowNorm, Executable | str]:
     """Check and plan. Both depend on these arguments alone, so a repeated call skips them."""
-    specs: Inputs[Any] = Inputs(*(fields and Spec(*fields) for fields in signatures))
-    norm = resolve(options, specs, autocast)
-    return norm, executables.forward(norm, training, *signatures)
+    specs: Inputs[Any] = Inputs(*(fields and Spec(*fields) for fields in described))
+    norm = resolve(Options(*options), specs, autocast)
+    return norm, executables.forward(norm, training, *described)
 
 
 def _row_norm_indirect(inputs: Inputs[torch.Tensor], options: Options) -> Any:
     """Take any call, with no cache and no raw launch."""
     for tensor in inputs:
         if isinstance(tensor, torch.fx.Proxy):
-            return tensor.tracer.create_proxy("call_function", row_norm, (inputs, options), {})
+            return tensor.tracer.create_proxy("call_function", row_norm, (tuple(inputs), tuple(options)), {})
     check_types(inputs)
     device = inputs.input.device
-    norm = resolve(options, inputs, autocasts(options, device))
+    norm = resolve(options, inputs, autocasts(options.centred, device))
     if not (dispatch.transformed() or dispatch.disabled()):
         dtypes = [tensor.dtype for tensor in inputs if tensor is not None]
         reason = dispatch.unsupported_subclass(inputs) or executables.refusal(norm, dtypes, device)

@@ -22,7 +22,7 @@ def plan_call(arguments: Mapping[str, Any], target: Target | None, *, centred: b
     options = Options(centred, *map(arguments.get, Options._fields[1:]))
     check_types(inputs)
     device = inputs.input.device
-    norm = resolve(options, inputs, autocasts(options, device))
+    norm = resolve(options, inputs, autocasts(centred, device))
 
     dtypes = [tensor.dtype for tensor in inputs.present().values()]
     reason = dispatch.unsupported_subclass(inputs) or executables.dtype_refusal(norm, dtypes)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from wavenorm._rows.call import row_norm
-from wavenorm._rows.checks import Options
-from wavenorm._rows.norm import Activation, Inputs
+from wavenorm._rows.norm import Activation
 
 
 def layer_norm(
@@ -51,11 +50,11 @@ def layer_norm(
         memory_format: The output's format. By default it is contiguous, or the input's if `dim`
             is given.
     """
-    options = Options(
+    options = (
         True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format,
     )  # fmt: skip
-    return row_norm(Inputs(input, None, weight, bias, input_bias), options)
+    return row_norm((input, None, weight, bias, input_bias), options)
 
 
 def rms_norm(
@@ -83,11 +82,11 @@ def rms_norm(
     The arguments are `layer_norm`'s. `eps=None` means float32's epsilon, or float64's for float64
     input.
     """
-    options = Options(
+    options = (
         False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format,
     )  # fmt: skip
-    return row_norm(Inputs(input, None, weight, bias, input_bias), options)
+    return row_norm((input, None, weight, bias, input_bias), options)
 
 
 def add_layer_norm(
@@ -116,11 +115,11 @@ def add_layer_norm(
     `residual` has the input's shape. The sum has the promoted dtype of its terms, or
     `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
     """
-    options = Options(
+    options = (
         True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return row_norm(Inputs(input, _required(residual), weight, bias, input_bias), options)
+    return row_norm((input, _required(residual), weight, bias, input_bias), options)
 
 
 def add_rms_norm(
@@ -149,11 +148,11 @@ def add_rms_norm(
     `residual` has the input's shape. The sum has the promoted dtype of its terms, or
     `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
     """
-    options = Options(
+    options = (
         False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return row_norm(Inputs(input, _required(residual), weight, bias, input_bias), options)
+    return row_norm((input, _required(residual), weight, bias, input_bias), options)
 
 
 def _hashable(shape: int | Sequence[int]) -> int | Sequence[int]:

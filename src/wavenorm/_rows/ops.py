@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from wavenorm._errors import FallbackError
-from wavenorm._layout import Spec, signature, spec_of
+from wavenorm._layout import Spec, signatures, spec_of
 from wavenorm._rows import buffers, executables, reference
 from wavenorm._rows.norm import BACKWARD_INPUTS, Inputs, Request, RowNorm
 from wavenorm._runtime import dispatch
@@ -69,7 +69,7 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
     inputs, norm = split_forward(arguments)
     # A stored program may be loaded where the kernels cannot run.
     if not dispatch.disabled():
-        executable = executables.forward(norm, True, *map(signature, inputs))
+        executable = executables.forward(norm, True, *signatures(inputs))
         if not isinstance(executable, str):
             return _forward_results(executable(inputs.present()))
         dispatch.report_fallback(executable, inputs.input.device.type)
@@ -88,7 +88,7 @@ def _forward_fake(*arguments: Any) -> tuple[torch.Tensor, ...]:
 @torch.library.impl("wavenorm::row_norm_backward", "default")
 def _backward(*arguments: Any) -> list[torch.Tensor]:
     tensors, request, norm = _split_backward(arguments)
-    executable = executables.backward(norm, request, *(signature(tensors.get(name)) for name in BACKWARD_INPUTS))
+    executable = executables.backward(norm, request, *signatures(map(tensors.get, BACKWARD_INPUTS)))
     if isinstance(executable, str):
         raise FallbackError(f"row_norm_backward was traced for the kernels, but {executable}")
     results = executable(tensors)

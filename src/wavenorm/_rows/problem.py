@@ -1,6 +1,7 @@
 """Reduces a row norm's shapes and strides to a few merged axes, shared by all its tensors."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -50,27 +51,48 @@ class RowProblem:
         """The number of parts."""
         return math.prod(axis.size for axis in self.parts)
 
-    @property
+    @functools.cached_property
     def activations(self) -> list[str]:
         """The names of the tensors that have the input's shape."""
         return _activations(self.tensors)
 
     @property
-    def vector(self) -> int:
-        """The elements in a 16-byte access to the narrowest activation."""
-        return VECTOR_BYTES // min(self.tensors[name].dtype.itemsize for name in self.activations)
+    def itemsize(self) -> int:
+        """The bytes in an element of the narrowest activation."""
+        return min(self.tensors[name].dtype.itemsize for name in self.activations)
 
     @property
-    def vectorized(self) -> bool:
-        """Whether every activation can be accessed in whole vectors along the tile's fast axis."""
-        fast = self.rows[0] if self.strided else self.columns[0]
-        others = [axis for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast]
-        return fast.size % self.vector == 0 and all(
-            self.tensors[name].aligned
-            and fast.strides[name] == 1
-            and all(axis.strides[name] % self.vector == 0 for axis in others)
-            for name in self.activations
-        )
+    def vector(self) -> int:
+        """The elements in a 16-byte access to the narrowest activation."""
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def bytes_read(self) -> int:
+        """The bytes that backward reads for each value."""
+        read = [name for name in ("input", "grad_output", "grad_sum") if name in self.tensors]
+        return sum(self.tensors[name].dtype.itemsize for name in read)
+
+    @property
+    def widest_run(self) -> int:
+        """The most elements that one access to any activation can take."""
+        return max(self._runs, default=1)
+
+    @property
+    def narrowest_run(self) -> int:
+        """The most elements that one access to every activation can take."""
+        return min(self._runs, default=1)
+
+    @functools.cached_property
+    def _runs(self) -> list[int]:
+        runs = []
+        for name in self.activations:
+            fast = self.rows[0] if self.strided and self.columns[0].strides[name] != 1 else self.columns[0]
+            if fast.strides[name] == 0:
+                continue
+            others = [axis.strides[name] for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast]
+            dense = fast.strides[name] == 1 and self.tensors[name].aligned
+            runs.append(math.gcd(self.vector, fast.size, *others) if dense else 1)
+        return runs
 
     @property
     def packed(self) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import torch
+from torch import _C
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from wavenorm._errors import FallbackError, FallbackWarning
 from wavenorm._runtime.kernels import has_triton, interpreting
@@ -16,6 +18,9 @@ DISABLED = "WAVENORM_DISABLE is set"
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 _warned: set[str] = set()
+# `os.environ` takes a microsecond to miss a name, which is a tenth of a whole call.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_DISABLE = os.environ.encodekey("WAVENORM_DISABLE")
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -38,17 +43,19 @@ def disabled() -> bool:
 
 def transformed() -> bool:
     """Return whether a `torch.func` transform or forward-mode autograd is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def observed(tensors: Iterable[object]) -> bool:
-    """Return whether a tracer, a mode or a tensor subclass would miss a raw launch."""
-    return bool(
-        torch.compiler.is_compiling()
+def direct(tensors: Iterable[object]) -> bool:
+    """Return whether a call may launch on raw pointers, which no tracer, mode or subclass sees."""
+    return not (
+        is_compiling()
         or not _PLAIN.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._is_tracing()
+        or transformed()
+        or (_DISABLE in _ENVIRONMENT and disabled())
     )
 
 

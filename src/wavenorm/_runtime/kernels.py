@@ -39,9 +39,14 @@ def compile_options(launch: Launch) -> dict[str, Any]:
 
 def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tuple[Any, ...]:
     """Return a launch's arguments with tensors in place of names, and constants marked as such."""
+    import triton
     from triton.language import constexpr
 
     def lower(value: Any, constant: bool) -> Any:
+        if isinstance(value, Tile) and triton.__version__.startswith("3.6"):
+            # Where alignment proves nothing, Triton spreads a wave along a tile's last axis, but
+            # 3.6 along its first. The tile is transposed to match.
+            return value._replace(axis=1 - value.axis)
         if isinstance(value, Tile | Steps):
             return value
         if isinstance(value, Operand):
