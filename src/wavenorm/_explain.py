@@ -1,22 +1,13 @@
 """`wavenorm.plan`: how a call would run, without running it."""
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from wavenorm._errors import ArgumentError
 from wavenorm._plan import Plan
-from wavenorm._rows import explain as rows
-from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from wavenorm._target import Target, named_target
-
-_PLANNERS: dict[Callable[..., Any], Callable[[Mapping[str, Any], Target | None], Plan]] = {
-    layer_norm: functools.partial(rows.plan_call, centred=True),
-    rms_norm: functools.partial(rows.plan_call, centred=False),
-    add_layer_norm: functools.partial(rows.plan_call, centred=True),
-    add_rms_norm: functools.partial(rows.plan_call, centred=False),
-}
+from wavenorm._rows.explain import plan_call
+from wavenorm._rows.functional import FUNCTIONS, bind
+from wavenorm._target import named_target
 
 
 def plan(op: Callable[..., Any] | str, *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
@@ -31,10 +22,8 @@ def plan(op: Callable[..., Any] | str, *args: Any, target: str | None = None, **
             be on any device, "meta" included. By default the plan is for the tensors' own device.
         **kwargs: The function's keyword arguments.
     """
-    for function, planner in _PLANNERS.items():
-        if op is function or op == function.__name__:
-            call = inspect.signature(function).bind(*args, **kwargs)
-            call.apply_defaults()
-            return planner(call.arguments, None if target is None else named_target(target))
-    names = ", ".join(function.__name__ for function in _PLANNERS)
+    for function in FUNCTIONS:
+        if op is function or (isinstance(op, str) and op == function.__name__):
+            return plan_call(*bind(function, args, kwargs), None if target is None else named_target(target))
+    names = ", ".join(function.__name__ for function in FUNCTIONS)
     raise ArgumentError(f"op must be one of wavenorm's {names}, but got {op!r}")

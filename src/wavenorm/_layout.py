@@ -17,6 +17,8 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool = True
+    # Whether memory holds the values' negatives, as in `z.conj().imag`.
+    negated: bool = False
 
     @property
     def numel(self) -> int:
@@ -45,7 +47,9 @@ Signature = tuple[Any, ...] | None
 def signatures(tensors: Iterable[torch.Tensor | None]) -> list[Signature]:
     """Describe tensors that have memory."""
     return [
-        None if t is None else (t.shape, t.stride(), t.dtype, t.device, not t.data_ptr() % VECTOR_BYTES)
+        None
+        if t is None
+        else (t.shape, t.stride(), t.dtype, t.device, not t.data_ptr() % VECTOR_BYTES, t.is_neg())
         for t in tensors
     ]
 

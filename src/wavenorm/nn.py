@@ -1,10 +1,5 @@
 """Drop-in modules: torch's constructors and state dicts, with wavenorm's kernels and options."""
 
-from collections.abc import Sequence as _Sequence
-from typing import Any as _Any
-
-import torch as _torch
-
-from wavenorm._rows import functional as _functional
+from wavenorm._rows.modules import LayerNorm, RMSNorm
 
 __all__ = ["LayerNorm", "RMSNorm"]

@@ -61,7 +61,7 @@ def _accumulate(tensor: Operand, totals: tl.tuple, chunks: tl.tuple, TILE: tl.co
     Otherwise they lie in different waves, and meet only in `_store_totals`.
     """
     if tensor is not None:
-        updated = ()
+        updated: tl.tuple = ()
         for chunk in tl.static_range(len(totals)):
             value = tl.sum(chunks[chunk], 1 - TILE.axis, keep_dims=True) if TILE.strided else chunks[chunk]
             updated += (totals[chunk] + value,)
@@ -93,10 +93,13 @@ def _recompute(
     EVICT: tl.constexpr,
 ) -> tl.tuple:
     """Return the terms for each chunk of a tile."""
-    chunks = ()
+    chunks: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
         scale, shift = parameters[chunk]
         x = (load_sum(tensors, None, program, rows, columns[chunk], STEPS, TILE, EVICT) - mean) * rstd
+        if STEPS.centred and STEPS.activation != "":
+            # Past the row's end x is -mean * rstd, which may round to infinity and spoil the sums.
+            x = tl.where(columns[chunk].mask, x, 0.0)
         grad_y = load_tile(tensors.grad_output, rows, columns[chunk], EVICT)
         grad_z = activate_backward(grad_y, affine(x, scale, shift, STEPS), tl.constexpr(STEPS.activation))
         chunks += ((x, grad_z * scale, grad_z),)
@@ -115,7 +118,7 @@ def _write(
     stretch: tl.tensor,
 ) -> tl.tuple:
     """Store and return a tile of grad_h. `drift` and `stretch` come divided by the width."""
-    grad_hs = ()
+    grad_hs: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
         grad_h = rstd * (terms[chunk].g - drift - terms[chunk].x * stretch)
         if tensors.grad_sum is not None:
@@ -155,7 +158,11 @@ def row_backward(
         mean = _load_statistic(tensors.mean, rows)
         rstd = _load_statistic(tensors.rstd, rows)
         terms = _recompute(tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "")
-        grad_sums = () if tensors.grad_sum is None else [load_tile(tensors.grad_sum, rows, span, "") for span in columns]
+        grad_sums = (
+            ()
+            if tensors.grad_sum is None
+            else [load_tile(tensors.grad_sum, rows, span, "") for span in columns]
+        )
 
         products = [term.grad_z * round_to(term.x, tl.constexpr(STEPS.rounding)) for term in terms]
         weight_totals = _accumulate(tensors.grad_weight, weight_totals, products, TILE)
@@ -171,8 +178,12 @@ def row_backward(
         if TILE.apply:
             if TILE.frugal:
                 # Its own eviction policy keeps the compiler from merging this read with the first.
-                terms = _recompute(tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "evict_first")
-            grad_hs = _write(tensors, rows, columns, terms, grad_sums, rstd, drift / space.width, stretch / space.width)
+                terms = _recompute(
+                    tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "evict_first"
+                )
+            grad_hs = _write(
+                tensors, rows, columns, terms, grad_sums, rstd, drift / space.width, stretch / space.width
+            )
             input_bias_totals = _accumulate(tensors.grad_input_bias, input_bias_totals, grad_hs, TILE)
         else:
             store_statistic(tensors.drift, rows, drift, rows.mask)

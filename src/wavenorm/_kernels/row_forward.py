@@ -47,8 +47,7 @@ def _read(
 ) -> tl.tuple:
     """Return the values to normalize, and store them if they are a residual sum."""
     values = [
-        load_sum(tensors, tensors.residual, program, rows, span, STEPS, TILE, EVICT)
-        for span in columns
+        load_sum(tensors, tensors.residual, program, rows, span, STEPS, TILE, EVICT) for span in columns
     ]
     if tensors.sum is not None:
         for chunk in tl.static_range(len(columns)):
@@ -58,7 +57,12 @@ def _read(
 
 @triton.jit
 def _read_again(
-    tensors: ForwardTensors, program: tl.tuple, rows: Span, columns: tl.tuple, STEPS: tl.constexpr, TILE: tl.constexpr
+    tensors: ForwardTensors,
+    program: tl.tuple,
+    rows: Span,
+    columns: tl.tuple,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
     """Return what `_read` did. A stored sum is one read, and is right if it replaced the residual."""
     if tensors.sum is not None:
@@ -74,7 +78,7 @@ def _measure(
 ) -> Moments:
     if STEPS.centred:
         mean = tl.div_rn(row_sum(values, TILE), tl.cast(count, tl.float32))
-        centred = ()
+        centred: tl.tuple = ()
         for chunk in tl.static_range(len(columns)):
             centred += (tl.where(columns[chunk].mask, values[chunk] - mean, 0.0),)
     else:
@@ -196,9 +200,13 @@ def row_forward(
     if TILE.measure and TILE.looped:
         before = _measure_loop(tensors, space, program, rows, start, looped, STEPS, TILE)
     columns = column_spans(space, program, start + looped, TILE)
-    values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_first" if TILE.looped and TILE.apply else "")
+    values = _read(
+        tensors, program, rows, columns, STEPS, TILE, "evict_first" if TILE.looped and TILE.apply else ""
+    )
     # The compiler moves no load across the sums' barriers, where it would wait for the cache.
-    prefetched = () if TILE.frugal else [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
+    prefetched = (
+        () if TILE.frugal else [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
+    )
 
     if TILE.measure:
         moments = _measure(values, columns, count - looped, STEPS, TILE)

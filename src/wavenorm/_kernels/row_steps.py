@@ -31,7 +31,9 @@ def load_sum(
 
 
 @triton.jit
-def load_affine(tensors: tl.tuple, weight_offset: tl.tensor, program: tl.tuple, columns: Span, TILE: tl.constexpr) -> tl.tuple:
+def load_affine(
+    tensors: tl.tuple, weight_offset: tl.tensor, program: tl.tuple, columns: Span, TILE: tl.constexpr
+) -> tl.tuple:
     """Return one chunk of (weight + weight_offset, bias), any of which may be absent."""
     scale = 1.0 if tensors.weight is None else load_parameter(tensors.weight, program, columns, TILE)
     if weight_offset is not None:

@@ -23,12 +23,12 @@ class Span(NamedTuple):
 @triton.jit
 def _multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """Return a multiple of `UNIT` unchanged, in a form from which the compiler can tell."""
-    return value // UNIT * UNIT
+    return value if UNIT == 1 else value // UNIT * UNIT
 
 
 @triton.jit
 def _unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
-    coordinates = ()
+    coordinates: tl.tuple = ()
     for axis in tl.static_range(len(axes.sizes) - 1):
         size = _multiple(axes.sizes[axis], axes.UNIT if axis == 0 else 1)
         coordinates += (index % size,)
@@ -63,7 +63,9 @@ def count_row_tiles(row_count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_span(space: Space, row_count: tl.tensor, program: tl.tuple, tile: tl.tensor, TILE: tl.constexpr) -> Span:
+def row_span(
+    space: Space, row_count: tl.tensor, program: tl.tuple, tile: tl.tensor, TILE: tl.constexpr
+) -> Span:
     """Return the rows of one tile, which lie `TILE.phases` apart."""
     index = tile // TILE.phases * TILE.rows + _widen(tl.arange(0, TILE.rows), TILE)
     index = tl.expand_dims(index * TILE.phases + tile % TILE.phases, TILE.axis)
@@ -82,7 +84,7 @@ def _below(index: tl.tensor, stop: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
 def column_spans(space: Space, program: tl.tuple, first: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """Return a span for each chunk from column `first` on."""
     width = _multiple(space.width, space.columns.UNIT)
-    spans = ()
+    spans: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(TILE.chunks)):
         index = tl.arange(chunk * TILE.block, (chunk + 1) * TILE.block)
         if TILE.run < 8 and not TILE.strided:

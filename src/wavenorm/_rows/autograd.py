@@ -43,17 +43,19 @@ def _gradients(ctx: Any, grad_output: Gradient, grad_sum: Gradient) -> Iterable[
     if not special and dispatch.direct(arguments):
         executable, names = _prepare(norm, request, *signatures(arguments))
         if not isinstance(executable, str):
-            return map(executable(dict(zip(BACKWARD_INPUTS, arguments))).get, names)  # noqa: B905
+            return map(executable.run(dict(zip(BACKWARD_INPUTS, arguments))).get, names)  # noqa: B905
     return _gradients_indirect(arguments, norm, Request(*request), special)
 
 
-def _batched(grad_output: Gradient, grad_sum: Gradient) -> bool:
+def _batched(grad_output: torch.Tensor, grad_sum: Gradient) -> bool:
     batched = _C._functorch.is_legacy_batchedtensor
     return not is_compiling() and (batched(grad_output) or (grad_sum is not None and batched(grad_sum)))
 
 
 @functools.lru_cache(executables.CACHE_SIZE)
-def _prepare(norm: RowNorm, fields: tuple[Any, ...], *described: Signature) -> tuple[Executable | str, list[str]]:
+def _prepare(
+    norm: RowNorm, fields: tuple[Any, ...], *described: Signature
+) -> tuple[Executable | str, list[str]]:
     """Return the backward pass, and the name under which it leaves each input's gradient."""
     request = Request(*fields)
     names = [request.gradients().get(name, "") for name in Inputs._fields]
@@ -64,11 +66,18 @@ def _gradients_indirect(
     arguments: Sequence[Gradient], norm: RowNorm, request: Request, special: bool
 ) -> Iterable[Gradient]:
     """Take any backward pass, through the op or the reference."""
-    tensors = {name: tensor for name, tensor in zip(BACKWARD_INPUTS, arguments, strict=True) if tensor is not None}
+    tensors = {
+        name: tensor for name, tensor in zip(BACKWARD_INPUTS, arguments, strict=True) if tensor is not None
+    }
     dtypes = [tensor.dtype for tensor in tensors.values()]
     if "grad_output" not in tensors and "grad_sum" not in tensors:
         found = {}
-    elif special or dispatch.transformed() or dispatch.disabled() or executables.refusal(norm, dtypes, tensors["input"].device):
+    elif (
+        special
+        or dispatch.transformed()
+        or dispatch.disabled()
+        or executables.refusal(norm, dtypes, tensors["input"].device)
+    ):
         found = reference.gradients(tensors, norm, request)
     else:
         results = torch.ops.wavenorm.row_norm_backward(*arguments, list(request.needed), *request[1:], *norm)
@@ -89,7 +98,7 @@ class RowNormFunction(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         """Take the tensors of `Inputs`, then (the norm, its executable, those tensors by name)."""
         norm, executable, tensors = arguments[-1]
-        executable(tensors)
+        executable.run(tensors)
         if constant := _save(ctx, tensors, norm):
             ctx.mark_non_differentiable(*constant)
         return tensors["output"] if tensors["residual"] is None else (tensors["output"], tensors["sum"])

@@ -28,7 +28,7 @@ def row_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     input, residual, weight, bias, input_bias = inputs
     try:
         training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs)
-        autocast = _C._is_any_autocast_enabled() and autocasts(options[0], input.device)
+        autocast = _C._is_any_autocast_enabled() and _autocasts(options[0], input.device)
         norm, executable = _prepare(options, autocast, training, *signatures(inputs))
     except (AttributeError, TypeError, RuntimeError):
         # A bad argument, an option that cannot be hashed, or a tensor that has no strides.
@@ -39,11 +39,17 @@ def row_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     tensors = {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias}
     if training:
         return RowNormFunction.run(input, residual, weight, bias, input_bias, (norm, executable, tensors))
-    executable(tensors)
+    executable.run(tensors)
     return tensors["output"] if residual is None else (tensors["output"], tensors["sum"])
 
 
-def autocasts(centred: bool, device: torch.device) -> bool:
+def checked(inputs: Inputs[torch.Tensor], options: Options) -> RowNorm:
+    """Return what a call computes here and now, or raise."""
+    check_types(inputs)
+    return resolve(options, inputs, _autocasts(options.centred, inputs.input.device))
+
+
+def _autocasts(centred: bool, device: torch.device) -> bool:
     """Return whether torch's own norm would give float32 here, under autocast."""
     return dispatch.autocasts_to_float32("aten::layer_norm" if centred else "aten::rms_norm", device)
 
@@ -53,6 +59,8 @@ def _prepare(
     options: tuple[Any, ...], autocast: bool, training: bool, *described: Signature
 ) -> tuple[RowNorm, Executable | str]:
     """Check and plan. Both depend on these arguments alone, so a repeated call skips them."""
+    if any(isinstance(option, torch.Tensor) for option in options):
+        raise TypeError("a tensor's value may change, so it cannot be part of a key")
     specs: Inputs[Any] = Inputs(*(fields and Spec(*fields) for fields in described))
     norm = resolve(Options(*options), specs, autocast)
     return norm, executables.forward(norm, training, *described)
@@ -63,9 +71,8 @@ def _row_norm_indirect(inputs: Inputs[torch.Tensor], options: Options) -> Any:
     for tensor in inputs:
         if isinstance(tensor, torch.fx.Proxy):
             return tensor.tracer.create_proxy("call_function", row_norm, (tuple(inputs), tuple(options)), {})
-    check_types(inputs)
+    norm = checked(inputs, options)
     device = inputs.input.device
-    norm = resolve(options, inputs, autocasts(options.centred, device))
     if not (dispatch.transformed() or dispatch.disabled()):
         dtypes = [tensor.dtype for tensor in inputs if tensor is not None]
         reason = dispatch.unsupported_subclass(inputs) or executables.refusal(norm, dtypes, device)

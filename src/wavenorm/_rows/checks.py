@@ -81,7 +81,8 @@ def _is_integer(value: object) -> bool:
 
 
 def _real(name: str, value: Any) -> float:
-    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+    scalar = isinstance(value, torch.Tensor) and value.dim() == 0 and not value.requires_grad
+    if not (scalar or isinstance(value, (float, int, torch.SymFloat, numbers.Real))):
         raise TypeError(f"{name} must be a number, but got {value!r}")
     return float(value)
 
@@ -111,7 +112,9 @@ def _normalized_axes(options: Options, shape: Sequence[int]) -> tuple[int, int]:
     elif -rank <= dim < rank:
         start = int(dim) % rank
     else:
-        raise ArgumentError(f"dim must lie in [{-rank}, {rank}) for input of shape {tuple(shape)}, but got {dim}")
+        raise ArgumentError(
+            f"dim must lie in [{-rank}, {rank}) for input of shape {tuple(shape)}, but got {dim}"
+        )
     stop = start + len(wanted)
     if start < 0 or tuple(shape[start:stop]) != tuple(wanted):
         where = "trailing axes" if dim is None else f"axes from dim={dim} on"
@@ -131,9 +134,13 @@ def _check_tensors(centred: bool, inputs: Inputs[torch.Tensor | Spec], start: in
             continue
         shape = tuple(tensor.shape)
         if tensor.dtype not in dtypes:
-            raise ArgumentError(f"{name} must be float32, float16, bfloat16 or float64, but is {tensor.dtype}")
+            raise ArgumentError(
+                f"{name} must be float32, float16, bfloat16 or float64, but is {tensor.dtype}"
+            )
         if tensor.device != input.device:
-            raise ArgumentError(f"{name} must be on input's device, {input.device}, but is on {tensor.device}")
+            raise ArgumentError(
+                f"{name} must be on input's device, {input.device}, but is on {tensor.device}"
+            )
         if name == "residual" and shape != tuple(input.shape):
             raise ArgumentError(f"residual must have input's shape, {tuple(input.shape)}, but has {shape}")
         if name in PARAMETERS and not _covers(shape, input.shape[:start], tuple(input.shape[start:stop])):
@@ -154,7 +161,9 @@ def _groups(groups: Any, size: int) -> int:
     if not _is_integer(groups):
         raise TypeError(f"num_groups must be an int, but got {groups!r}")
     if groups < 1 or (groups > 1 and size % groups):
-        raise ArgumentError(f"num_groups must be a positive divisor of normalized_shape[0] = {size}, but got {groups}")
+        raise ArgumentError(
+            f"num_groups must be a positive divisor of normalized_shape[0] = {size}, but got {groups}"
+        )
     return int(groups)
 
 
@@ -165,5 +174,7 @@ def _memory_format(options: Options, rank: int) -> torch.memory_format:
     if not isinstance(given, torch.memory_format):
         raise TypeError(f"memory_format must be a torch.memory_format, but got {given!r}")
     if _FORMAT_RANKS.get(given, rank) != rank:
-        raise ArgumentError(f"memory_format={given} needs input of rank {_FORMAT_RANKS[given]}, but its rank is {rank}")
+        raise ArgumentError(
+            f"memory_format={given} needs input of rank {_FORMAT_RANKS[given]}, but its rank is {rank}"
+        )
     return given

@@ -1,7 +1,7 @@
 """Plans for the present device, made once for each set of shapes and kept ready to run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -19,7 +19,9 @@ CACHE_SIZE = 8192
 
 def dtype_refusal(norm: RowNorm, dtypes: Sequence[torch.dtype]) -> str | None:
     """Return why no kernel takes a norm on tensors of these dtypes, or None."""
-    return dispatch.unsupported_dtype([*dtypes, norm.sum_dtype, norm.out_dtype, norm.rounding or torch.float32])
+    return dispatch.unsupported_dtype(
+        [*dtypes, norm.sum_dtype, norm.out_dtype, norm.rounding or torch.float32]
+    )
 
 
 def refusal(norm: RowNorm, dtypes: Sequence[torch.dtype], device: torch.device) -> str | None:
@@ -31,22 +33,29 @@ def refusal(norm: RowNorm, dtypes: Sequence[torch.dtype], device: torch.device) 
 def forward(norm: RowNorm, statistics: bool, *signatures: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `Inputs`, or why there is none."""
     inputs = _specs(Inputs._fields, signatures)
-    device = inputs["input"].device
-    reason = refusal(norm, [spec.dtype for spec in inputs.values()], device)
-    return reason or _ready(planner.plan_forward(norm, inputs, statistics, device_target(device)))
+    return _spec_refusal(norm, inputs) or _ready(
+        planner.plan_forward(norm, inputs, statistics, device_target(inputs["input"].device))
+    )
 
 
 @functools.lru_cache(CACHE_SIZE)
 def backward(norm: RowNorm, request: Request, *signatures: Signature) -> Executable | str:
     """Return the backward pass for tensors in the order of `BACKWARD_INPUTS`, or why there is none."""
     inputs = _specs(BACKWARD_INPUTS, signatures)
-    device = inputs["input"].device
-    reason = refusal(norm, [spec.dtype for spec in inputs.values()], device)
-    return reason or _ready(planner.plan_backward(norm, inputs, request, device_target(device)))
+    return _spec_refusal(norm, inputs) or _ready(
+        planner.plan_backward(norm, inputs, request, device_target(inputs["input"].device))
+    )
 
 
 def _specs(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Spec]:
     return {name: Spec(*fields) for name, fields in zip(names, signatures, strict=True) if fields is not None}
+
+
+def _spec_refusal(norm: RowNorm, inputs: Mapping[str, Spec]) -> str | None:
+    if any(spec.negated for spec in inputs.values()):
+        # Such a call goes on to the op, which the dispatcher hands a resolved copy.
+        return "a tensor is lazily negated"
+    return refusal(norm, [spec.dtype for spec in inputs.values()], inputs["input"].device)
 
 
 def _ready(plan: Plan) -> Executable | str:

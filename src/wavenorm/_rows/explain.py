@@ -1,39 +1,34 @@
-"""Plans a row norm for `wavenorm.plan`, from the arguments of its public function."""
+"""Plans a row norm for `wavenorm.plan`."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from wavenorm._layout import VECTOR_BYTES, Spec, spec_of
 from wavenorm._plan import Plan
 from wavenorm._rows import executables, planner
-from wavenorm._rows.call import autocasts
-from wavenorm._rows.checks import Options, check_types, resolve
 from wavenorm._rows.norm import Inputs, Request, RowNorm
 from wavenorm._runtime import dispatch
 from wavenorm._target import Target, device_target
 
 
-def plan_call(arguments: Mapping[str, Any], target: Target | None, *, centred: bool) -> Plan:
+def plan_call(inputs: Inputs[torch.Tensor], norm: RowNorm, target: Target | None) -> Plan:
     """Plan a call for a target, or else for its tensors' device."""
-    inputs: Inputs[Any] = Inputs(*map(arguments.get, Inputs._fields))
-    options = Options(centred, *map(arguments.get, Options._fields[1:]))
-    check_types(inputs)
     device = inputs.input.device
-    norm = resolve(options, inputs, autocasts(centred, device))
-
     dtypes = [tensor.dtype for tensor in inputs.present().values()]
     reason = dispatch.unsupported_subclass(inputs) or executables.dtype_refusal(norm, dtypes)
     if target is None:
-        reason = reason or (dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type))
+        reason = reason or (
+            dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)
+        )
     if reason is not None:
         return Plan(None if target is None else target.name, reason)
 
     target = target or device_target(device)
     specs = {name: _spec(tensor) for name, tensor in inputs.present().items()}
-    needed = tuple(tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs)
+    needed = tuple(
+        tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs
+    )
     forward = planner.plan_forward(norm, specs, any(needed), target)
     if not (forward.applicable and any(needed)):
         return forward

@@ -1,12 +1,15 @@
 """The public row norms."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from wavenorm._rows.call import row_norm
-from wavenorm._rows.norm import Activation
+from wavenorm._rows.call import checked, row_norm
+from wavenorm._rows.checks import Options
+from wavenorm._rows.norm import Activation, Inputs, RowNorm
 
 
 def layer_norm(
@@ -153,6 +156,29 @@ def add_rms_norm(
         activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
     return row_norm((input, _required(residual), weight, bias, input_bias), options)
+
+
+# Each public function, and whether it centres its rows.
+FUNCTIONS: dict[Callable[..., Any], bool] = {
+    layer_norm: True,
+    rms_norm: False,
+    add_layer_norm: True,
+    add_rms_norm: False,
+}
+
+
+def bind(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Inputs[Tensor], RowNorm]:
+    """Check a call to one of `FUNCTIONS` without making it. Return its tensors and what it computes."""
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    if "residual" in call.arguments:
+        _required(call.arguments["residual"])
+    inputs: Inputs[Any] = Inputs(*map(call.arguments.get, Inputs._fields))
+    return inputs, checked(
+        inputs, Options(FUNCTIONS[function], *map(call.arguments.get, Options._fields[1:]))
+    )
 
 
 def _hashable(shape: int | Sequence[int]) -> int | Sequence[int]:

@@ -57,7 +57,9 @@ class Request(NamedTuple):
 
     def gradients(self) -> dict[str, str]:
         """Map each input that needs a gradient to the name of the tensor that holds it."""
-        names = {name: f"grad_{name}" for name, needed in zip(Inputs._fields, self.needed, strict=True) if needed}
+        names = {
+            name: f"grad_{name}" for name, needed in zip(Inputs._fields, self.needed, strict=True) if needed
+        }
         if "input" in names and "residual" in names and self.input_dtype == self.residual_dtype:
             names["residual"] = names["input"]
         return names

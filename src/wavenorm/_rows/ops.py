@@ -46,7 +46,9 @@ def split_forward(arguments: Sequence[Any]) -> tuple[Inputs[torch.Tensor], RowNo
 def _split_backward(arguments: Sequence[Any]) -> tuple[dict[str, torch.Tensor], Request, RowNorm]:
     count = len(BACKWARD_INPUTS)
     needed, input_dtype, residual_dtype, *norm = arguments[count:]
-    tensors = {name: tensor for name, tensor in zip(BACKWARD_INPUTS, arguments, strict=False) if tensor is not None}
+    tensors = {
+        name: tensor for name, tensor in zip(BACKWARD_INPUTS, arguments, strict=False) if tensor is not None
+    }
     return tensors, Request(tuple(needed), input_dtype, residual_dtype), RowNorm(*norm)
 
 
@@ -57,7 +59,9 @@ def gradient_names(request: Request) -> list[str]:
 
 def _forward_results(tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """An op cannot return None, so an absent result is a tensor of no elements."""
-    return tuple(tensors[name] if name in tensors else tensors["rstd"].new_empty(0) for name in FORWARD_OUTPUTS)
+    return tuple(
+        tensors[name] if name in tensors else tensors["rstd"].new_empty(0) for name in FORWARD_OUTPUTS
+    )
 
 
 def _specs(tensors: Mapping[str, torch.Tensor]) -> dict[str, Spec]:
@@ -71,7 +75,7 @@ def _forward(*arguments: Any) -> tuple[torch.Tensor, ...]:
     if not dispatch.disabled():
         executable = executables.forward(norm, True, *signatures(inputs))
         if not isinstance(executable, str):
-            return _forward_results(executable(inputs.present()))
+            return _forward_results(executable.run(inputs.present()))
         dispatch.report_fallback(executable, inputs.input.device.type)
     output, total = reference.row_norm(inputs, norm)
     results = {"output": output, **reference.statistics(inputs, norm)}
@@ -91,7 +95,7 @@ def _backward(*arguments: Any) -> list[torch.Tensor]:
     executable = executables.backward(norm, request, *signatures(map(tensors.get, BACKWARD_INPUTS)))
     if isinstance(executable, str):
         raise FallbackError(f"row_norm_backward was traced for the kernels, but {executable}")
-    results = executable(tensors)
+    results = executable.run(tensors)
     return [results[name] for name in gradient_names(request)]
 
 

@@ -125,16 +125,28 @@ def _sum_launch(shapes: Mapping[str, tuple[int, int]], splits: int, target: Targ
     depth = splits * max(repeats for repeats, _ in shapes.values())
     size = max(size for _, size in shapes.values())
     rows, block, _, threads = tiles.sum_shape(depth, target)
-    operands = tuple(Operand(pointer, (0,), (0,), (0,), (0,)) for name in shapes for pointer in (_partial(name), name))
+    operands = tuple(
+        Operand(pointer, (0,), (0,), (0,), (0,)) for name in shapes for pointer in (_partial(name), name)
+    )
     arguments = (tuple(shapes.values()), splits, Tile(rows, block, 1))
-    return Launch("sum_partials", (ceil_div(size, block), len(shapes)), threads // target.wave, (rows, block), operands, arguments)
+    return Launch(
+        "sum_partials",
+        (ceil_div(size, block), len(shapes)),
+        threads // target.wave,
+        (rows, block),
+        operands,
+        arguments,
+    )
 
 
 def _finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:
     for launch in launches:
         limit = target.max_programs(launch.num_warps)
         if launch.grid[0] > limit:
-            return Plan(target.name, f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}")
+            return Plan(
+                target.name,
+                f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}",
+            )
     return Plan(target.name, None, tuple(launches), _buffers=buffers)
 
 

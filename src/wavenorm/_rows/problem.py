@@ -89,7 +89,9 @@ class RowProblem:
             fast = self.rows[0] if self.strided and self.columns[0].strides[name] != 1 else self.columns[0]
             if fast.strides[name] == 0:
                 continue
-            others = [axis.strides[name] for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast]
+            others = [
+                axis.strides[name] for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast
+            ]
             dense = fast.strides[name] == 1 and self.tensors[name].aligned
             runs.append(math.gcd(self.vector, fast.size, *others) if dense else 1)
         return runs
@@ -130,7 +132,9 @@ def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
         if axis.size > 1 and axis.strides[name] == 1
     ]
     merged_rows.sort(key=lambda axis: not (across and axis is across[0]))
-    return RowProblem(norm, tensors, tuple(_merge(parts)), tuple(merged_rows), tuple(merged_columns), bool(across))
+    return RowProblem(
+        norm, tensors, tuple(_merge(parts)), tuple(merged_rows), tuple(merged_columns), bool(across)
+    )
 
 
 def _activations(tensors: Mapping[str, Spec]) -> list[str]:
@@ -149,7 +153,9 @@ def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
             strides[start + 1 : start + 1] = [0] * (stop - start)
         else:
             if name in _PER_COLUMN:
-                varying = [stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=True)]
+                varying = [
+                    stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=True)
+                ]
                 strides = [0] * (stop - len(strides)) + varying + [0] * (len(sizes) - 1 - stop)
             strides.insert(start, strides[start] * sizes[start + 1])
         table[name] = strides
@@ -159,13 +165,15 @@ def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
 def _lone_row(axes: Sequence[Axis], norm: RowNorm) -> Axis:
     width = math.prod(axis.size for axis in axes[norm.start + 1 : norm.stop + 1])
     nearest = axes[max(norm.start - 1, 0)].strides
-    return Axis(1, {name: 0 if name in STATISTICS + _PER_COLUMN else max(nearest[name], width) for name in nearest})
+    return Axis(
+        1, {name: 0 if name in STATISTICS + _PER_COLUMN else max(nearest[name], width) for name in nearest}
+    )
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
     """Sort axes by the input's memory, fastest first, and join those that every tensor lets join."""
     merged: list[Axis] = []
-    for axis in sorted(reversed(axes), key=lambda axis: axis.strides["input"] or math.inf):
+    for axis in sorted(axes[::-1], key=lambda axis: axis.strides["input"] or math.inf):
         if axis.size == 1:
             continue
         if merged and all(

@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the output, and the residual sum if there is a residual."""
     compute = _compute_dtype(inputs, norm)
-    h = _sum(inputs, norm)
+    h = summed(inputs, norm)
     y = _normalize(h.to(compute), norm)
     if norm.rounding is not None:
         y = y.to(norm.rounding).to(compute)
@@ -40,7 +40,7 @@ def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor,
 
 def statistics(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
     """Return `rstd`, and `mean` for LayerNorm."""
-    h = _sum(inputs, norm).float().flatten(norm.start, norm.stop - 1)
+    h = summed(inputs, norm).float().flatten(norm.start, norm.stop - 1)
     h = h.unflatten(norm.start, (norm.groups, h.shape[norm.start] // norm.groups)).movedim(norm.start + 1, -1)
     found = {"mean": h.mean(-1).contiguous()} if norm.centred else {}
     centred = h - found["mean"].unsqueeze(-1) if norm.centred else h
@@ -59,7 +59,9 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
             # Views stop autograd here. It would otherwise go on from a saved sum to the weight.
             views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
             input_bias = None if request.from_sum else views.get("input_bias")
-            output, _ = row_norm(Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm)
+            output, _ = row_norm(
+                Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm
+            )
             sources = [views[name] for name in leaves]
             grads = torch.autograd.grad(output, sources, saved["grad_output"], create_graph=create_graph)
         found = dict(zip(leaves, grads, strict=True))
@@ -83,7 +85,8 @@ def _spread(parameter: torch.Tensor, input: torch.Tensor, norm: RowNorm) -> torc
     return parameter.reshape(*parameter.shape, *[1] * (input.dim() - norm.stop))
 
 
-def _sum(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
+def summed(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
+    """Return `input + input_bias + residual`, rounded once."""
     h, compute = inputs.input, _compute_dtype(inputs, norm)
     if inputs.input_bias is not None:
         h = h.to(compute) + _spread(inputs.input_bias, h, norm).to(compute)

@@ -86,7 +86,9 @@ def _row_shape(width: int, vector: int, max_chunks: int, max_threads: int, targe
     chunks and 1.08 with one.
     """
     # A block is at least 64 bytes of a row, so that every access takes whole sectors.
-    row_threads = min(max(pow2(ceil_div(width, max_chunks * vector)), min(4, pow2(ceil_div(width, vector)))), max_threads)
+    row_threads = min(
+        max(pow2(ceil_div(width, max_chunks * vector)), min(4, pow2(ceil_div(width, vector)))), max_threads
+    )
     threads = max(row_threads, _MIN_WAVES * target.wave)
     block = row_threads * vector
     return Shape(threads // row_threads, block, ceil_div(width, block), threads)
@@ -152,8 +154,11 @@ def _strided_forward_shape(problem: RowProblem, target: Target) -> Shape:
             # With one element to a thread, more rows keep each sum in fewer waves: 1.07, from 1.47.
             return shape._replace(rows=2 * shape.rows, threads=2 * shape.threads)
         return shape
-    # LayerNorm's second moment does not fit the registers of a full block.
-    threads, chunks = (512, 3) if problem.norm.centred else (MAX_BLOCK_THREADS, 4)
+    # The registers of a full block hold a plain RMSNorm and no more.
+    plain = not (
+        problem.norm.centred or problem.norm.activation or {"sum", "input_bias"} & problem.tensors.keys()
+    )
+    threads, chunks = (MAX_BLOCK_THREADS, 4) if plain else (512, 3)
     return Shape(rows, threads * problem.vector // rows, chunks, threads)
 
 
@@ -211,11 +216,20 @@ def _live_registers(problem: RowProblem, vectorized: bool) -> float:
     """Estimate the registers that backward needs for each value of its tile."""
     tensors = problem.tensors
     per_column = sum(name in tensors for name in ("weight", "bias", "input_bias", *PARAMETER_GRADIENTS))
-    per_value = 2 + ("grad_sum" in tensors) + bool(problem.norm.activation)
+    per_value = 2 + ("grad_sum" in tensors) + 2.5 * bool(problem.norm.activation)
     if not vectorized:
         per_value += 4 if problem.strided else 1
     if problem.strided:
-        return per_value + 1 + per_column / min(problem.narrowest_run, 6)
+        # Wider dtypes are spread over the threads differently, and pass through a second layout.
+        mixed = any(tensors[name].dtype.itemsize > problem.itemsize for name in problem.activations)
+        return (
+            per_value
+            + 1
+            + 2 * mixed
+            + 0.25 * problem.norm.centred
+            + 0.5 * ("grad_sum" in tensors)
+            + per_column / min(problem.narrowest_run, 6)
+        )
     return per_value + per_column
 
 
@@ -225,7 +239,11 @@ def _backward_shapes(problem: RowProblem, phases: int, target: Target) -> list[S
     # The most threads that can each have all their registers: the fewer, the less overhead.
     threads = _pow2_below(target.registers / _THREAD_REGISTERS)
     if problem.strided:
-        shapes = [_strided_shape(width, vector, rows * vector, chunks, target) for rows in (4, 2) for chunks in (6, 3)]
+        shapes = [
+            _strided_shape(width, vector, rows * vector, chunks, target)
+            for rows in (4, 2)
+            for chunks in (6, 3)
+        ]
         return [shape for shape in shapes if shape.threads <= 512]
     # Two programs of 4 waves hide a window's extra work, and one of 8 does not: 1.08 against 1.30.
     preferred = [_row_shape(width, vector, 5, threads, target)] if phases > 1 and width > 3072 else []

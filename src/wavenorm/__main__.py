@@ -1,0 +1,7 @@
+"""`python -m wavenorm`."""
+
+import sys
+
+from wavenorm._cli import main
+
+sys.exit(main())

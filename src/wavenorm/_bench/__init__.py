@@ -1,0 +1,1 @@
+"""`wavenorm bench`: checks, then times, each case beside a copy and the installed peers."""

@@ -1,0 +1,100 @@
+"""Each library's way to compute a case, as a function of the case's tensors by name."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from wavenorm._bench.cases import EPS, OPS, Case
+
+Contender = Callable[..., Any]
+
+
+def _wavenorm(case: Case) -> Contender:
+    return functools.partial(OPS[case.op].function, **case.options())
+
+
+def _eager(case: Case) -> Contender:
+    op, shape = OPS[case.op], case.normalized_shape
+    normalize = F.layer_norm if op.centred else F.rms_norm
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    memory_format = formats[len(case.shape)] if case.channels_last else torch.contiguous_format
+    over_channels = op.axes.stop is not None
+
+    def eager(input: torch.Tensor, residual: torch.Tensor | None = None, **parameters: torch.Tensor) -> Any:
+        h = input if residual is None else input + residual
+        if over_channels:
+            output = normalize(h.movedim(1, -1), shape, **parameters, eps=EPS).movedim(-1, 1)
+        else:
+            output = normalize(h, shape, **parameters, eps=EPS)
+        output = output.contiguous(memory_format=memory_format)
+        return output if residual is None else (output, h)
+
+    return eager
+
+
+def _compile(case: Case) -> Contender:
+    torch.compiler.reset()
+    # Backward runs many times on one graph, so it may not overwrite what forward saved.
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+    return torch.compile(_eager(case), dynamic=False, fullgraph=True)
+
+
+def _liger(case: Case) -> Contender | None:
+    from liger_kernel.transformers import functional as liger
+
+    # By default Liger overwrites the output's gradient, which the other contenders may not do.
+    calls: dict[str, Contender] = {
+        "rms": lambda input, weight: liger.liger_rms_norm(input, weight, EPS, in_place=False),
+        "layer": lambda input, weight, bias: liger.liger_layer_norm(input, weight, bias, EPS),
+        "add_rms": lambda input, residual, weight: liger.liger_fused_add_rms_norm(
+            input, residual, weight, EPS, in_place=False
+        ),
+    }
+    return calls.get(case.op)
+
+
+def _fla(case: Case) -> Contender | None:
+    from fla.modules import RMSNorm
+
+    # The module that holds fla's functions moves between releases.
+    layernorm, op = importlib.import_module(RMSNorm.__module__), OPS[case.op]
+
+    def fla(input: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> Any:
+        return layernorm.layer_norm(
+            input, weight, bias, residual, EPS, op.residual, is_rms_norm=not op.centred
+        )
+
+    return None if op.image else fla
+
+
+def _quack(case: Case) -> Contender | None:
+    from quack.rmsnorm import rmsnorm
+
+    op = OPS[case.op]
+
+    def quack(input: torch.Tensor, weight: torch.Tensor, residual: Any = None) -> Any:
+        return rmsnorm(input, weight, residual=residual, eps=EPS, prenorm=op.residual)
+
+    return None if op.image or op.centred else quack
+
+
+# Each returns None for a case that its library does not offer.
+CONTENDERS: dict[str, Callable[[Case], Contender | None]] = {
+    "wavenorm": _wavenorm,
+    "eager": _eager,
+    "compile": _compile,
+    "liger": _liger,
+    "fla": _fla,
+    "quack": _quack,
+}
+PEERS = tuple(CONTENDERS)[1:]
+_PACKAGES = {"liger": "liger_kernel", "fla": "fla", "quack": "quack"}
+
+
+def installed(peer: str) -> bool:
+    """Return whether a peer's package is present."""
+    return importlib.util.find_spec(_PACKAGES.get(peer, "torch")) is not None

@@ -1,0 +1,90 @@
+"""Results as text and as a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from wavenorm._bench.cases import HOST_CASE
+from wavenorm._bench.contenders import CONTENDERS
+from wavenorm._bench.run import Result
+
+_COLOURS = dict(
+    zip(CONTENDERS, ("#0b62d6", "#8c8c8c", "#e08a1e", "#2f9e62", "#a05cc4", "#c94a4a"), strict=True)
+)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    return "\n".join("   ".join(line).rstrip() for line in lines)
+
+
+def _contenders(results: Sequence[Result]) -> list[str]:
+    return [
+        name for name in CONTENDERS if any(name in each.times or name in each.failures for each in results)
+    ]
+
+
+def checks(results: Sequence[Result]) -> str:
+    """Tabulate cases that were checked and not timed."""
+    return _table(
+        [("case", "against float64"), *((each.case, "WRONG" if each.faults else "ok") for each in results)]
+    )
+
+
+def times(results: Sequence[Result]) -> str:
+    """Tabulate device times."""
+    names = _contenders(results)
+
+    def cell(result: Result, name: str) -> str:
+        if name in result.times:
+            return "{:.2f} / {:.2f}".format(*result.ratios(name))
+        return "fails" if name in result.failures else ""
+
+    rows = [("case", "copy, µs", *names)]
+    for result in results:
+        copy = "WRONG" if result.faults else "{:.0f} / {:.0f}".format(*result.times["copy"])
+        rows.append((result.case, copy, *(cell(result, name) for name in names)))
+    heading = "Forward / backward device time, as a multiple of a copy of the same bytes. Lower is better."
+    return f"{heading}\n\n{_table(rows)}"
+
+
+def host(measured: Mapping[str, Mapping[str, float]]) -> str:
+    """Tabulate host times."""
+    rows = [(f"host time of {HOST_CASE}, µs", "wavenorm", "eager", "ratio")]
+    for name, each in measured.items():
+        ours, theirs = each["wavenorm"], each["eager"]
+        rows.append((name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"))
+    return _table(rows)
+
+
+def problems(results: Sequence[Result]) -> list[str]:
+    """Explain each wrong answer and each peer that failed."""
+    lines = [f"{result.case}: {fault}" for result in results for fault in result.faults]
+    return lines + [
+        f"{each.case}: {name} fails with {why}" for each in results for name, why in each.failures.items()
+    ]
+
+
+def plot(results: Sequence[Result], title: str, path: Path) -> None:
+    """Draw a row of dots for each timed case, forward beside backward."""
+    from matplotlib.figure import Figure
+
+    timed = [result for result in results if result.times]
+    figure = Figure(figsize=(11, 1.6 + 0.26 * len(timed)), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for direction, (panel, label) in enumerate(zip(panels, ("forward", "backward"), strict=True)):
+        for name in _contenders(timed):
+            rows = [row for row, result in enumerate(timed) if name in result.times]
+            ratios = [timed[row].ratios(name)[direction] for row in rows]
+            size, layer = (48, 3) if name == "wavenorm" else (24, 2)
+            panel.scatter(ratios, rows, size, _COLOURS[name], zorder=layer, label=None if direction else name)
+        panel.axvline(1, color="black", linewidth=0.8, zorder=1)
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.set_xlabel(f"{label} time as a multiple of a copy (lower is better)")
+        panel.grid(alpha=0.25)
+    panels[0].set_yticks(range(len(timed)), [result.case for result in timed])
+    panels[0].invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=len(CONTENDERS), frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)

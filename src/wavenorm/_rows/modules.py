@@ -1,0 +1,131 @@
+"""The public row norms as modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wavenorm._layout import dense
+from wavenorm._rows.call import row_norm
+from wavenorm._rows.checks import Options, resolve
+from wavenorm._rows.norm import Activation, Inputs
+
+_OPTIONS = (
+    "dim",
+    "num_groups",
+    "round_before_weight",
+    "weight_offset",
+    "activation",
+    "out_dtype",
+    "memory_format",
+)
+
+
+class _RowModule(torch.nn.Module):
+    """What the two modules add to torch's."""
+
+    # Defaults live on the class, so a module that was pickled before an option existed still runs.
+    dim: int | None = None
+    num_groups: int = 1
+    round_before_weight: bool | torch.dtype = False
+    weight_offset: float = 0.0
+    activation: Activation | None = None
+    out_dtype: torch.dtype | None = None
+    memory_format: torch.memory_format | None = None
+
+    _centred: bool
+    normalized_shape: tuple[int, ...]
+    eps: Any
+    weight: Any
+
+    def _configure(self, *values: Any) -> None:
+        for name, value in zip(_OPTIONS, values, strict=True):
+            setattr(self, name, value)
+        # Check the options now, on one row. Those that depend on the input's rank wait for it.
+        row = dense(self.normalized_shape, torch.float32, torch.device("meta"))
+        options = Options(*self._options())._replace(dim=None, memory_format=None)
+        resolve(options, Inputs(row, None, None if self.weight is None else row, None, None), autocast=False)
+        self.reset_parameters()
+
+    def _options(self) -> tuple[Any, ...]:
+        return (
+            self._centred, self.normalized_shape, self.eps, self.dim, self.num_groups,
+            self.round_before_weight, self.weight_offset, self.activation, self.out_dtype,
+            self.memory_format,
+        )  # fmt: skip
+
+    def reset_parameters(self) -> None:
+        """Start from a scale of one, whatever `weight_offset` is, and a shift of zero."""
+        super().reset_parameters()  # type: ignore[misc]
+        if self.weight_offset:
+            torch.nn.init.constant_(self.weight, 1.0 - self.weight_offset)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalize `input`."""
+        return row_norm(
+            (input, None, self.weight, self.bias if self._centred else None, None), self._options()
+        )
+
+    def extra_repr(self) -> str:
+        """Add the options that are set to torch's description."""
+        changed = [name for name in _OPTIONS if getattr(self, name) != getattr(_RowModule, name)]
+        return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
+
+
+class LayerNorm(_RowModule, torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm`, with the keyword options of `wavenorm.layer_norm`."""
+
+    _centred = True
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        dim: int | None = None,
+        num_groups: int = 1,
+        round_before_weight: bool | torch.dtype = False,
+        weight_offset: float = 0.0,
+        activation: Activation | None = None,
+        out_dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
+        self._configure(
+            dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
+        )
+
+
+class RMSNorm(_RowModule, torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with the keyword options of `wavenorm.rms_norm`."""
+
+    _centred = False
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        dim: int | None = None,
+        num_groups: int = 1,
+        round_before_weight: bool | torch.dtype = False,
+        weight_offset: float = 0.0,
+        activation: Activation | None = None,
+        out_dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
+        self._configure(
+            dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
+        )
+
+
+# Pickles store this path, so it must be the public one.
+LayerNorm.__module__ = RMSNorm.__module__ = "wavenorm.nn"

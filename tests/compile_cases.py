@@ -1,0 +1,85 @@
+"""Compiles kernels for one target and prints their resources, for test_compile.py.
+
+It is a script because compiled and interpreted kernels cannot share a process.
+"""
+
+import dataclasses
+import json
+import sys
+
+import torch
+
+import wavenorm as wn
+from wavenorm._runtime import offline
+from wavenorm._target import TARGETS
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def layer(rows, width, *pixels, dtype=torch.bfloat16):
+    arguments = (
+        meta(rows, width, *pixels, dtype=dtype),
+        width,
+        meta(width, dtype=dtype),
+        meta(width, dtype=dtype),
+    )
+    return wn.layer_norm, arguments, {"dim": 1}
+
+
+def fused(rows, width):
+    arguments = (meta(rows, width), meta(rows, width, dtype=torch.float32), width, meta(width), meta(width))
+    options = {
+        "input_bias": meta(width),
+        "activation": "gelu",
+        "weight_offset": 1.0,
+        "round_before_weight": True,
+    }
+    return wn.add_layer_norm, arguments, options
+
+
+pixels_last = meta(64, 56, 56, 256).permute(0, 3, 1, 2)
+CASES = {
+    "narrow": layer(65536, 96),
+    "ordinary": layer(16384, 1000, dtype=torch.float16),
+    "ordinary float32": layer(16384, 4096, dtype=torch.float32),
+    "ordinary 8192": layer(16384, 8192),
+    "residual": (wn.add_rms_norm, (meta(16384, 7168), meta(16384, 7168), 7168, meta(7168)), {}),
+    "every fusion": fused(16384, 8192),
+    "per head": (wn.rms_norm, (meta(4096, 48, 128)[:, :32], 128, meta(32, 128)), {}),
+    "strided": layer(128, 96, 56, 56),
+    "strided looped": (wn.rms_norm, (pixels_last, (56, 56), meta(56, 56)), {"dim": 2}),
+    "unaligned": layer(16383, 1501),
+    "wide looped": (wn.rms_norm, (meta(1024, 65536), 65536, meta(65536)), {}),
+    "wide split": layer(64, 2**20),
+}
+
+
+def resources(target):
+    found = {}
+    for name, (function, args, kwargs) in CASES.items():
+        plan = wn.plan(function, *args, target=target.name, **kwargs)
+        found[name] = [
+            dataclasses.asdict(each)
+            for way in (plan, plan.backward)
+            for each in offline.resources(way, target)
+        ]
+    return found
+
+
+def compilations(target):
+    """Count the kernels that 200 sequence lengths need, by name."""
+    hashes = {}
+    for length in range(1, 201):
+        plan = wn.plan(wn.rms_norm, meta(1, length, 32, 128), 128, meta(128), target=target.name)
+        for way in (plan, plan.backward):
+            for launch in way.launches:
+                hashes.setdefault(launch.kernel, set()).add(offline.compile_launch(way, launch, target).hash)
+    return {kernel: len(found) for kernel, found in hashes.items()}
+
+
+if __name__ == "__main__":
+    print(
+        json.dumps({"resources": resources, "compilations": compilations}[sys.argv[1]](TARGETS[sys.argv[2]]))
+    )

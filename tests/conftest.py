@@ -1,0 +1,49 @@
+"""One suite: the real kernels run on the GPU if there is one, and in Triton's interpreter if not."""
+
+import os
+import tempfile
+
+import hypothesis
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# No test may pass by falling back to PyTorch, or on a graph that an earlier run cached.
+os.environ["WAVENORM_STRICT"] = "1"
+os.environ.pop("WAVENORM_DISABLE", None)
+_inductor_cache = tempfile.TemporaryDirectory(prefix="wavenorm-tests-", ignore_cleanup_errors=True)
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _inductor_cache.name
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and os.environ.get("TRITON_INTERPRET") == "1":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(int(os.environ.get("WAVENORM_TEST_SEED", "0")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _poison():
+    """Fill every output and workspace with NaN first, so that a missed element shows."""
+    from wavenorm._runtime import launch
+
+    allocator = launch._allocator
+
+    def poisoning(spec, zeroed):
+        allocate = allocator(spec, zeroed)
+        return allocate if zeroed else lambda: allocate().fill_(torch.nan)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_allocator", poisoning)
+        yield

@@ -1,0 +1,85 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import wavenorm as wn
+from wavenorm._rows import accuracy, autograd, call, executables
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+F32, F16, BF16 = DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_norm = pytest.mark.parametrize("norm", [wn.layer_norm, wn.rms_norm], ids=["layer", "rms"])
+each_add_norm = pytest.mark.parametrize("norm", [wn.add_layer_norm, wn.add_rms_norm], ids=["layer", "rms"])
+
+# A shape, its normalized shape and its options for each way that the planner can go.
+REGIMES = {
+    "narrow": ((70, 48), (48,), {}),
+    "ordinary": ((11, 2560), (2560,), {}),
+    "odd": ((259, 131), (131,), {}),
+    "looped": ((2, 40000), (40000,), {}),
+    "strided": ((3, 24, 6, 8), (24,), {"dim": 1}),
+    "strided-looped": ((2, 1300, 8), (1300,), {"dim": 1}),
+}
+# Rows so wide that forward splits them between programs take long to interpret, so fewer tests do.
+SPLIT = {"split": ((1, 270008), (270008,), {}), "strided-split": ((1, 4200, 5), (4200,), {"dim": 1})}
+if ON_GPU:
+    REGIMES |= SPLIT
+each_regime = pytest.mark.parametrize(("shape", "normalized", "options"), REGIMES.values(), ids=REGIMES)
+
+
+def randn(*shape, dtype=F32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def leaf(*shape, dtype=F32):
+    return randn(*shape, dtype=dtype).requires_grad_()
+
+
+def as_leaf(view):
+    return view.detach().requires_grad_()
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def assert_accurate(function, *args, grads=None, **kwargs):
+    """Hold a call's outputs and gradients to the accuracy rule."""
+    findings = accuracy.compare(function, args, kwargs, grads)
+    assert [finding for finding in findings if not finding.passed] == []
+
+
+def forget_plans():
+    for cache in (call._prepare, autograd._prepare, executables.forward, executables.backward):
+        cache.cache_clear()
+
+
+@contextlib.contextmanager
+def planning_for(target):
+    """Run another GPU's tiles and grids on this device."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executables, "device_target", lambda device: target)
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+def run_python(*arguments, without=(), cwd=None, **environment):
+    """Run Python in a process of its own, and return what it printed."""
+    variables = {name: value for name, value in os.environ.items() if name not in without} | environment
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+import torch
+from support import DEVICE, leaf, run_python
+
+import wavenorm as wn
+from wavenorm import _cli
+from wavenorm._bench import cases, contenders, report
+from wavenorm._bench.run import Result
+from wavenorm._rows import accuracy, functional
+
+
+def test_the_command_checks_a_shape_and_writes_json(tmp_path):
+    arguments = ["--op", "layer", "--shape", "64x256", "--peers", "eager", "--json", "out.json"]
+    printed = run_python("-m", "wavenorm", "bench", *arguments, without=["TRITON_INTERPRET"], cwd=tmp_path)
+    document = json.loads((tmp_path / "out.json").read_text())
+    (case,) = document["cases"]
+    timed = torch.cuda.is_available()
+    assert (case["case"], case["faults"], document["timed"]) == ("layer 64x256", [], timed)
+    assert sorted(case["times"]) == (["copy", "eager", "wavenorm"] if timed else [])
+    assert ("Nothing was timed" in printed) != timed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "4096x0"], "a shape is positive sizes"),
+        (["--op", "chan_rms", "--shape", "8x96"], "needs a shape of 4 or 5 sizes"),
+        (["--shape", "8x96", "--channels-last"], "only image ops"),
+        (["--json", "no/such/folder/out.json"], "--json must name a file"),
+        (["--plot", "out.txt"], "--plot must end in"),
+    ],
+)
+def test_bad_options(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def wrong_by(monkeypatch):
+    """Make the public functions' outputs wrong by a factor."""
+    row_norm = functional.row_norm
+    return lambda factor: monkeypatch.setattr(functional, "row_norm", lambda *call: row_norm(*call) * factor)
+
+
+def test_a_wrong_answer_fails_the_command_and_is_not_timed(wrong_by, capsys):
+    wrong_by(1.02)
+    assert _cli.main(["bench", "--shape", "8x64", "--peers"]) == 1
+    assert "output is off by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float32, 1 + 2e-5), (torch.float16, 1.002), (torch.bfloat16, torch.nan)]
+)
+def test_the_accuracy_rule_notices_small_errors(wrong_by, dtype, factor):
+    wrong_by(factor)
+    findings = accuracy.compare(wn.layer_norm, (leaf(16, 256, dtype=dtype), 256, leaf(256, dtype=dtype)), {})
+    assert [finding.name for finding in findings if not finding.passed] == [
+        "output",
+        "grad_input",
+        "grad_weight",
+    ]
+
+
+@pytest.mark.parametrize("op", cases.OPS)
+def test_eager_and_wavenorm_are_given_the_same_work(op):
+    for case in {case.channels_last: case for case in cases.cases_for(op, "full")}.values():
+        case = cases.Case(op, case.shrunk(2000).shape, case.channels_last, torch.float32)
+        tensors = case.tensors(DEVICE)
+        ours, eager = (contenders.CONTENDERS[name](case)(**tensors) for name in ("wavenorm", "eager"))
+        torch.testing.assert_close(ours, eager, check_stride=True)
+
+
+def test_the_table_and_the_plot(tmp_path):
+    times = {"copy": (10.0, 20.0), "wavenorm": (10.4, 22.0), "eager": (30.0, 50.0)}
+    results = [
+        Result("rms 8x8", [], times, {"liger": "Error: too wide"}),
+        Result("rms 9x9", ["output is off"]),
+    ]
+    assert report.times(results).splitlines()[2:] == [
+        "case      copy, µs      wavenorm         eager   liger",
+        "rms 8x8    10 / 20   1.04 / 1.10   3.00 / 2.50   fails",
+        "rms 9x9      WRONG",
+    ]
+    assert report.problems(results) == ["rms 9x9: output is off", "rms 8x8: liger fails with Error: too wide"]
+    report.plot(results, "a GPU", tmp_path / "plot.svg")
+    assert "rms 8x8" in (tmp_path / "plot.svg").read_text()

@@ -1,0 +1,33 @@
+"""Kernels of every regime compile for every target, none of which need be present."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+from wavenorm._target import TARGETS
+
+
+def compiled(what, target):
+    return json.loads(
+        run_python(Path(__file__).with_name("compile_cases.py"), what, target, without=["TRITON_INTERPRET"])
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_wide_loads_no_spills_and_enough_shared_memory(target):
+    faults = []
+    for case, kernels in compiled("resources", target).items():
+        assert {"row_forward", "row_backward", "sum_partials"} == {each["kernel"] for each in kernels}
+        for each in kernels:
+            narrow = each["widest_load_bytes"] < 16 and case != "unaligned"
+            spills = each["spilled_bytes"] > 0 and not case.startswith("wide")
+            if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:
+                faults.append((case, each))
+    assert faults == []
+
+
+def test_new_sequence_lengths_compile_only_a_few_kernels():
+    # Backward with one lane or several, and a sum of few partials or many.
+    assert compiled("compilations", "sm_90") == {"row_forward": 1, "row_backward": 2, "sum_partials": 2}

@@ -1,0 +1,49 @@
+"""PyTorch's own samples and error inputs for its norms."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_accurate, each_dtype
+
+import wavenorm as wn
+
+OPS = {
+    "nn.functional.layer_norm": wn.layer_norm,
+    "native_layer_norm": wn.layer_norm,
+    "nn.functional.rms_norm": wn.rms_norm,
+}
+
+# Importing the samples takes seconds, and changes torch's global flags.
+pytestmark = pytest.mark.xdist_group("opinfo")
+
+
+@pytest.fixture(scope="module")
+def op_infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.name: op for op in op_db if op.name in OPS}
+
+
+@each_dtype
+@pytest.mark.parametrize("name", OPS)
+def test_samples(op_infos, name, dtype):
+    function = OPS[name]
+    samples = list(op_infos[name].sample_inputs(DEVICE.type, dtype, requires_grad=True))
+    assert samples
+    for sample in samples:
+        arguments = (sample.input, *sample.args)
+        output = function(*arguments, **sample.kwargs)
+        expected = getattr(F, function.__name__)(*arguments, **sample.kwargs)
+        assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
+        assert torch.equal(output.isnan(), expected.isnan())
+        if not expected.isnan().any():
+            assert_accurate(function, *arguments, **sample.kwargs)
+
+
+@pytest.mark.parametrize("name", ["native_layer_norm", "nn.functional.rms_norm"])
+def test_error_inputs(op_infos, name):
+    cases = list(op_infos[name].error_inputs(DEVICE.type))
+    assert cases
+    for case in cases:
+        with pytest.raises(case.error_type, match="shape"):
+            OPS[name](case.sample_input.input, *case.sample_input.args, **case.sample_input.kwargs)

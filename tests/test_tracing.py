@@ -1,0 +1,179 @@
+"""torch.compile, export, the tracers and the operators that they record."""
+
+import io
+
+import pytest
+import torch
+from support import BF16, DEVICE, F32, as_leaf, channels_last, leaf, randn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+
+import wavenorm as wn
+from wavenorm._rows.functional import bind
+
+FORWARD, BACKWARD = torch.ops.wavenorm.row_norm.default, torch.ops.wavenorm.row_norm_backward.default
+
+CALLS = {
+    "rms": lambda: (wn.rms_norm, (leaf(6, 32), 32, leaf(32)), {}),
+    "bare": lambda: (wn.layer_norm, (leaf(2, 3, 32), 32), {}),
+    "fused": lambda: (
+        wn.add_layer_norm,
+        (leaf(6, 32, dtype=BF16), leaf(6, 32), 32, leaf(32), leaf(32)),
+        {"input_bias": leaf(32), "activation": "silu", "num_groups": 2, "round_before_weight": True},
+    ),
+    "shared gradient": lambda: (wn.add_rms_norm, (leaf(6, 32), leaf(6, 32), 32, randn(32)), {}),
+    "channels-last": lambda: (
+        wn.rms_norm,
+        (as_leaf(channels_last(randn(2, 8, 3, 4))), (8, 3, 4), leaf(8, 3, 4)),
+        {"dim": 1},
+    ),
+}
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = wn.nn.LayerNorm(32, activation="gelu", device=DEVICE)
+        self.weight = torch.nn.Parameter(randn(32))
+
+    def forward(self, input):
+        output, total = wn.add_rms_norm(self.norm(input), input, [32], self.weight, weight_offset=1.0)
+        return output * total
+
+
+def step(module, input, parameters=None):
+    output = module(input)
+    return output, *torch.autograd.grad(output.square().sum(), [input, *(parameters or module.parameters())])
+
+
+def targets(graph):
+    return [node.target for node in graph.nodes]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_schemas_stay_as_exported_programs_store_them():
+    options = (
+        "bool centred, int start, int stop, int groups, float eps, float weight_offset, "
+        "ScalarType? rounding, str? activation, ScalarType sum_dtype, ScalarType out_dtype, "
+        "MemoryFormat memory_format"
+    )
+    parameters = "Tensor? weight, Tensor? bias, Tensor? input_bias"
+    assert str(FORWARD._schema) == (
+        f"wavenorm::row_norm(Tensor input, Tensor? residual, {parameters}, {options}) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    assert str(BACKWARD._schema) == (
+        f"wavenorm::row_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, {parameters}, "
+        "Tensor? mean, Tensor rstd, bool[] needed, ScalarType input_dtype, ScalarType? residual_dtype, "
+        f"{options}) -> Tensor[]"
+    )
+
+
+@pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
+def test_opcheck(make):
+    inputs, norm = bind(*make())
+    assert set(torch.library.opcheck(FORWARD, (*inputs, *norm)).values()) == {"SUCCESS"}
+
+    needed = [tensor is not None and tensor.requires_grad for tensor in inputs]
+    input, residual, *parameters = (tensor if tensor is None else tensor.detach() for tensor in inputs)
+    output, total, mean, rstd = FORWARD(input, residual, *parameters, *norm)
+    saved = (None, input) if residual is None else (total.clone(), total)
+    request = (needed, input.dtype, None if residual is None else residual.dtype)
+    arguments = (output, *saved, *parameters, mean if norm.centred else None, rstd, *request, *norm)
+    assert set(torch.library.opcheck(BACKWARD, arguments).values()) == {"SUCCESS"}
+
+
+def test_inductor_with_fullgraph():
+    block, input = Block(), leaf(6, 32)
+    torch.testing.assert_close(step(torch.compile(block, fullgraph=True), input), step(block, input))
+
+
+def test_inductor_keeps_the_strides_that_the_op_was_traced_with():
+    def function(input, weight):
+        return wn.rms_norm((input * 2).permute(0, 3, 1, 2), 8, weight, dim=1).flatten(2).sin()
+
+    input, weight = leaf(2, 3, 4, 8), leaf(8)
+    ours = step(lambda input: torch.compile(function, fullgraph=True)(input, weight), input, [weight])
+    torch.testing.assert_close(ours, step(lambda input: function(input, weight), input, [weight]))
+
+
+def test_dynamic_shapes_compile_once():
+    block, backend = Block(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
+    compiled(leaf(3, 5, 32))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for input in (leaf(4, 9, 32), leaf(7, 2, 32)):
+            torch.testing.assert_close(step(compiled, input), step(block, input))
+    assert sum("row_norm" in str(target) for target in targets(backend.graphs[-1].graph)) == 2
+
+
+def test_a_dynamic_width_and_image_size():
+    def function(input):
+        return wn.layer_norm(input, input.shape[1], dim=1) + wn.rms_norm(input, input.shape[2:])
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled(channels_last(randn(2, 5, 3, 4)))
+    input = channels_last(randn(3, 6, 7, 8))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(input), function(input), check_stride=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_save_and_load(strict):
+    block, file = Block(), io.BytesIO()
+    program = torch.export.export(
+        block, (randn(6, 32),), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict
+    )
+    torch.export.save(program, file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    assert targets(loaded.graph).count(FORWARD) == 2
+    input = randn(11, 32)
+    assert torch.equal(loaded.module()(input), block(input))
+
+
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}, {"tracing_mode": "symbolic"}], ids=str)
+def test_make_fx(options):
+    def function(input, weight):
+        return wn.rms_norm(input, 32, weight)
+
+    graph = make_fx(function, **options)(randn(6, 32), randn(32))
+    inputs = randn(6, 32), randn(32)
+    assert FORWARD in targets(graph.graph)
+    assert torch.equal(graph(*inputs), function(*inputs))
+
+
+def test_make_fx_records_backward():
+    graph = make_fx(lambda input: torch.autograd.grad(wn.rms_norm(input, 32).sin().sum(), input))(leaf(6, 32))
+    assert BACKWARD in targets(graph.graph)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace", [lambda block: torch.jit.trace(block, randn(6, 32)), torch.fx.symbolic_trace]
+)
+def test_older_tracers(trace):
+    block, input = Block(), randn(6, 32)
+    assert torch.equal(trace(block)(input), block(input))
+
+
+def test_fake_and_meta_tensors():
+    with FakeTensorMode():
+        fake = wn.add_rms_norm(randn(6, 32, dtype=BF16), randn(6, 32), 32)
+    meta = wn.add_rms_norm(
+        torch.empty(6, 32, dtype=BF16, device="meta"), torch.empty(6, 32, device="meta"), 32
+    )
+    for results in (fake, meta):
+        assert [(each.shape, each.dtype) for each in results] == [((6, 32), BF16), ((6, 32), F32)]
+
+
+def test_a_tensor_subclass():
+    a, b, weight = randn(6, 32), randn(6, 32), randn(32)
+    output = wn.rms_norm(TwoTensor(a, b), 32, weight)
+    assert torch.equal(output.a, wn.rms_norm(a, 32, weight))
+    assert torch.equal(output.b, wn.rms_norm(b, 32, weight))
