@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def _multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+def multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     """Return a multiple of `UNIT` unchanged, in a form from which the compiler can tell."""
     return value if UNIT == 1 else value // UNIT * UNIT
 
@@ -30,7 +30,7 @@ def _multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 def _unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
     coordinates: tl.tuple = ()
     for axis in tl.static_range(len(axes.sizes) - 1):
-        size = _multiple(axes.sizes[axis], axes.UNIT if axis == 0 else 1)
+        size = multiple(axes.sizes[axis], axes.UNIT if axis == 0 else 1)
         coordinates += (index % size,)
         index //= size
     return coordinates + (index,)
@@ -69,7 +69,7 @@ def row_span(
     """Return the rows of one tile, which lie `TILE.phases` apart."""
     index = tile // TILE.phases * TILE.rows + _widen(tl.arange(0, TILE.rows), TILE)
     index = tl.expand_dims(index * TILE.phases + tile % TILE.phases, TILE.axis)
-    mask = index < _multiple(row_count, space.rows.UNIT)
+    mask = index < multiple(row_count, space.rows.UNIT)
     window = (index == row_count - 1,) if TILE.overhang else ()
     return Span(program + _unravel(index, space.rows), mask, window)
 
@@ -83,7 +83,7 @@ def _below(index: tl.tensor, stop: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def column_spans(space: Space, program: tl.tuple, first: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """Return a span for each chunk from column `first` on."""
-    width = _multiple(space.width, space.columns.UNIT)
+    width = multiple(space.width, space.columns.UNIT)
     spans: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(TILE.chunks)):
         index = tl.arange(chunk * TILE.block, (chunk + 1) * TILE.block)
@@ -115,7 +115,7 @@ def _offset(coordinates: tl.tuple, strides: tl.tuple, UNITS: tl.tuple) -> tl.ten
     offset = 0
     for axis in tl.static_range(len(coordinates)):
         if UNITS[axis] > 0:
-            offset += coordinates[axis] * _multiple(strides[axis], UNITS[axis])
+            offset += coordinates[axis] * multiple(strides[axis], UNITS[axis])
     return offset
 
 
@@ -124,7 +124,7 @@ def _tile_pointers(tensor: Operand, rows: Span, columns: Span) -> tl.tensor:
     start = _offset(rows.coordinates, tensor.row_strides, tensor.ROW_UNITS)
     if len(columns.window) > 0:
         BITS: tl.constexpr = tensor.pointer.dtype.element_ty.primitive_bitwidth
-        start = _multiple(start - columns.window[0], 128 // BITS)
+        start = multiple(start - columns.window[0], 128 // BITS)
     along = _offset(columns.coordinates, tensor.column_strides, tensor.COLUMN_UNITS)
     return tensor.pointer + start + along
 

@@ -126,9 +126,11 @@ def _sum_launch(shapes: Mapping[str, tuple[int, int]], splits: int, target: Targ
     size = max(size for _, size in shapes.values())
     rows, block, _, threads = tiles.sum_shape(depth, target)
     operands = tuple(
-        Operand(pointer, (0,), (0,), (0,), (0,)) for name in shapes for pointer in (_partial(name), name)
+        Operand(pointer, (size,), (1,), (1 if size % 4 else 4,), (1,))
+        for name, (_, size) in shapes.items()
+        for pointer in (_partial(name), name)
     )
-    arguments = (tuple(shapes.values()), splits, Tile(rows, block, 1))
+    arguments = (tuple(repeats for repeats, _ in shapes.values()), splits, Tile(rows, block, 1))
     return Launch(
         "sum_partials",
         (ceil_div(size, block), len(shapes)),

@@ -173,7 +173,7 @@ def _lone_row(axes: Sequence[Axis], norm: RowNorm) -> Axis:
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
     """Sort axes by the input's memory, fastest first, and join those that every tensor lets join."""
     merged: list[Axis] = []
-    for axis in sorted(axes[::-1], key=lambda axis: axis.strides["input"] or math.inf):
+    for axis in reversed(sorted(axes, key=lambda axis: -(axis.strides["input"] or math.inf))):  # noqa: C413
         if axis.size == 1:
             continue
         if merged and all(
