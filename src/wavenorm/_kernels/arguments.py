@@ -124,3 +124,12 @@ class BackwardTensors(NamedTuple):
     grad_input_bias: Operand | None = None
     drift: Operand | None = None
     stretch: Operand | None = None
+
+
+class Partials(NamedTuple):
+    """An array for `sum_partials`, `lanes * per_lane + fixed` deep, and the tile that sums it."""
+
+    per_lane: int
+    fixed: int
+    DEPTH: int
+    BLOCK: int

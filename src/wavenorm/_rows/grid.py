@@ -9,7 +9,7 @@ import torch
 from wavenorm._kernels.arguments import Axes, Operand, Space, Steps, Tile
 from wavenorm._plan import Launch, dtype_name
 from wavenorm._rows.problem import STATISTICS, Axis, RowProblem
-from wavenorm._rows.tiles import Tiling, ceil_div
+from wavenorm._rows.tiles.shapes import Tiling, ceil_div
 from wavenorm._target import Target
 
 # Half of int32's range, since masked lanes and prefetches index past the end.

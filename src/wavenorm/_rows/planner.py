@@ -1,19 +1,20 @@
 """Turns a row norm and a target into launches and buffers. Nothing here touches a device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand, Tile
+from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand, Partials
 from wavenorm._layout import Spec, dense
 from wavenorm._plan import Buffers, Launch, Plan
-from wavenorm._rows import tiles
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
 from wavenorm._rows.norm import Request, RowNorm
 from wavenorm._rows.problem import PARAMETER_GRADIENTS, STATISTICS, RowProblem, describe
-from wavenorm._rows.tiles import ceil_div, pow2
+from wavenorm._rows.tiles.backward import backward_tiling
+from wavenorm._rows.tiles.forward import forward_tiling
+from wavenorm._rows.tiles.shapes import ceil_div, pow2, sum_shape
 from wavenorm._target import Target
 
 # One program loops over this many tiles in the time that a launch to sum partial gradients takes.
@@ -28,7 +29,7 @@ def plan_forward(norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, ta
     copies = parameter_copies(norm, inputs)
     # Partial moments follow the statistics' layout, whether or not those are stored.
     problem = describe(norm, {**inputs, **copies, **forward_outputs(norm, inputs, True)})
-    grid = Grid(problem, tiles.forward_tiling(problem, target), target)
+    grid = Grid(problem, forward_tiling(problem, target), target)
     operands = {name: grid.operand(name) for name in (*inputs, *outputs)}
     scratch = {}
 
@@ -65,52 +66,70 @@ def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, t
         read = _without(read, "input_bias")
     copies = parameter_copies(norm, read)
     problem = describe(norm, {**read, **copies, **outputs})
-    summed = [name for name in PARAMETER_GRADIENTS if name in outputs]
-    grid = Grid(problem, tiles.backward_tiling(problem, target), target)
-    lanes = _backward_lanes(grid, len(summed), target)
+    grid = Grid(problem, backward_tiling(problem, target), target)
+    launches, scratch = _backward_launches(grid, list(outputs), target)
+    return _finish(target, launches, Buffers(inputs, outputs, scratch, copies))
 
+
+class _Sum(NamedTuple):
+    """`lanes * per_lane + fixed` partial results of `size` values each."""
+
+    size: int
+    per_lane: int = 0
+    fixed: int = 0
+
+
+def _backward_launches(
+    grid: Grid, gradients: Sequence[str], target: Target
+) -> tuple[list[Launch], dict[str, Spec]]:
+    """Return the launches that compute these gradients, and their scratch tensors."""
+    problem = grid.problem
+    summed = [name for name in PARAMETER_GRADIENTS if name in gradients]
+    lanes = _backward_lanes(grid, len(summed), target)
     operands = {name: grid.operand(name) for name in problem.tensors}
     scratch: dict[str, Spec] = {}
-    launches = []
-
-    def launch(operands: Mapping[str, Operand], **mode: Any) -> Launch:
-        arguments = (lanes, norm.weight_offset or None)
-        return grid.launch("row_backward", BackwardTensors(**operands), lanes, arguments, **mode)
-
-    totals = {}
+    sums: dict[str, _Sum] = {}
     for name in summed:
         operand, repeats = grid.partial_gradient(name, _partial(name))
         if lanes * repeats > 1:
             operands[name] = operand
-            scratch[operand.pointer] = _floats(problem, lanes * repeats * outputs[name].numel)
-            totals[name] = (repeats, outputs[name].numel)
+            sums[name] = _Sum(problem.tensors[name].numel, per_lane=repeats)
 
+    def launch(operands: Mapping[str, Operand], **mode: Any) -> list[Launch]:
+        """Launch the kernel, and then sum whatever it leaves in parts."""
+        arguments = (lanes, problem.norm.weight_offset or None)
+        first = grid.launch("row_backward", BackwardTensors(**operands), lanes, arguments, **mode)
+        left = {name: sums[name] for name, operand in operands.items() if operand.pointer == _partial(name)}
+        for name, (size, per_lane, fixed) in left.items():
+            scratch[_partial(name)] = _floats(problem, (lanes * per_lane + fixed) * size)
+        return [first, _sum_launch(left, lanes, target)] if left else [first]
+
+    # Only the gradients of the sum's terms need sums over whole rows.
+    terms = [name for name in gradients if name not in ("grad_weight", "grad_bias")]
+    measuring = _without(operands, "grad_sum", *terms)
+    if not terms:
+        return launch(measuring, apply=False), scratch
     if grid.segments == 1:
-        launches.append(launch(operands))
-    else:
-        measuring = _without(operands, "grad_sum", *outputs)
-        count = problem.tensors["rstd"].numel
-        sums = ("drift", "stretch") if norm.centred else ("stretch",)
-        for name in sums:
-            scratch[name] = _floats(problem, count)
-            scratch[_partial(name)] = _floats(problem, grid.segments * count)
-            measuring[name] = grid.operand("rstd", _partial(name), segment=count)
-            operands[name] = grid.operand("rstd", name)
-        launches += [
-            launch(measuring, apply=False),
-            _sum_launch(dict.fromkeys(sums, (1, count)), grid.segments, target),
-            launch(operands, measure=False),
-        ]
-    if totals:
-        launches.append(_sum_launch(totals, lanes, target))
-    return _finish(target, launches, Buffers(inputs, outputs, scratch, copies))
+        return launch(operands), scratch
+
+    applying = _without(operands, "grad_weight", "grad_bias")
+    count = problem.tensors["rstd"].numel
+    for name in ("drift", "stretch") if problem.norm.centred else ("stretch",):
+        scratch[name] = _floats(problem, count)
+        sums[name] = _Sum(count, fixed=grid.segments)
+        measuring[name] = grid.operand("rstd", _partial(name), segment=count)
+        applying[name] = grid.operand("rstd", name)
+    return launch(measuring, apply=False) + launch(applying, measure=False), scratch
 
 
 def _backward_lanes(grid: Grid, summed: int, target: Target) -> int:
     """Return how many programs share the rows of one part and segment."""
     problem, phases = grid.problem, grid.tiling.phases
     resident = target.compute_units * grid.tiling.programs_per_unit
-    lanes = min(resident // (grid.segments * problem.part_count), grid.row_tiles)
+    pieces = grid.segments * problem.part_count
+    # Take the fewest rounds of programs that keep nine tenths of the chip busy.
+    rounds = next((n for n in (1, 2, 3) if n * resident % pieces <= n * resident / 10), 4)
+    lanes = min(rounds * resident // pieces, grid.row_tiles)
     if summed and grid.row_tiles <= _SERIAL_TILES:
         lanes = 1
     elif summed:
@@ -120,25 +139,17 @@ def _backward_lanes(grid: Grid, summed: int, target: Target) -> int:
     return max(lanes - lanes % phases, phases)
 
 
-def _sum_launch(shapes: Mapping[str, tuple[int, int]], splits: int, target: Target) -> Launch:
-    """Sum each name's (splits, repeats, size) partials into the tensor of that name."""
-    depth = splits * max(repeats for repeats, _ in shapes.values())
-    size = max(size for _, size in shapes.values())
-    rows, block, _, threads = tiles.sum_shape(depth, target)
-    operands = tuple(
-        Operand(pointer, (size,), (1,), (1 if size % 4 else 4,), (1,))
-        for name, (_, size) in shapes.items()
-        for pointer in (_partial(name), name)
-    )
-    arguments = (tuple(repeats for repeats, _ in shapes.values()), splits, Tile(rows, block, 1))
-    return Launch(
-        "sum_partials",
-        (ceil_div(size, block), len(shapes)),
-        threads // target.wave,
-        (rows, block),
-        operands,
-        arguments,
-    )
+def _sum_launch(sums: Mapping[str, _Sum], lanes: int, target: Target) -> Launch:
+    """Sum each name's partial results into the tensor of that name."""
+    operands, arrays, programs = [], [], 0
+    for name, (size, per_lane, fixed) in sums.items():
+        shape = sum_shape(lanes * per_lane + fixed, target)
+        unit = 1 if size % 4 else 4
+        operands += [Operand(pointer, (size,), (1,), (unit,), (1,)) for pointer in (_partial(name), name)]
+        arrays.append(Partials(per_lane, fixed, shape.rows, shape.block))
+        programs = max(programs, ceil_div(size, shape.block))
+    grid, warps = (programs, len(sums)), shape.threads // target.wave
+    return Launch("sum_partials", grid, warps, shape[:2], tuple(operands), (tuple(arrays), lanes))
 
 
 def _finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:

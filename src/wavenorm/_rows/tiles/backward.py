@@ -1,0 +1,142 @@
+"""The backward pass's tile, pipeline depth and programs for each compute unit."""
+
+from typing import NamedTuple
+
+from wavenorm._rows.norm import PARAMETERS
+from wavenorm._rows.problem import PARAMETER_GRADIENTS, RowProblem
+from wavenorm._rows.tiles.shapes import (
+    MIN_WAVES,
+    Shape,
+    Tiling,
+    pow2_below,
+    row_shape,
+    segment_shape,
+    strided_shape,
+)
+from wavenorm._target import Target
+
+_THREAD_REGISTERS = 255
+
+# Backward's loads in flight on a compute unit. At width 2,048, 32 KiB gives 1.10, 40 KiB 1.06 and
+# 48 KiB 1.12: too few leave the memory idle, and too many let the programs drift apart.
+_BYTES_IN_FLIGHT = 41 * 1024
+# One program cannot turn smaller tiles around fast enough: 1.20 against 1.08 for two, at 6 KiB.
+_MIN_SOLE_TILE_BYTES = 8 * 1024
+
+# Windows need rows for each phase, and rows so wide that most of their stores are whole vectors.
+_MIN_WINDOW_ROWS = 256
+_MIN_WINDOW_WIDTH = 120
+
+
+def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
+    """Tile the backward pass: whole rows if the registers hold them, or else segments."""
+    # Only accesses of four bytes or more can be copied to shared memory ahead of their use.
+    copyable = problem.narrowest_run * problem.itemsize >= 4
+    windowed = (
+        problem.packed
+        and not copyable
+        and problem.width >= _MIN_WINDOW_WIDTH
+        and problem.row_count >= _MIN_WINDOW_ROWS
+    )
+    pipelined = target.async_copy and (copyable or windowed)
+    # Whether memory alone sets the pace, and not arithmetic or latency.
+    streaming = pipelined and not (windowed or problem.norm.activation)
+    load = _register_load(problem, windowed)
+
+    whole = _whole_shapes(problem, windowed, target)
+    shape = next((shape for shape in whole if load.fits(shape, target)), None)
+    # Reading a tile twice frees most of two registers: 1.18 against 1.84 for LayerNorm at 16,384.
+    thrifty = load._replace(per_value=load.per_value - 1.5)
+    frugal = shape is None and streaming and not problem.strided and thrifty.fits(whole[-1], target)
+    if frugal:
+        shape = whole[-1]
+    elif shape is None:
+        pieces = _piece_shapes(problem, windowed, target)
+        shape = next((piece for piece in pieces if load.fits(piece, target)), pieces[-1])
+
+    tile_bytes = shape.rows * min(shape.columns, problem.width) * problem.bytes_read
+    if streaming:
+        large = tile_bytes >= _MIN_SOLE_TILE_BYTES and shape.threads >= MIN_WAVES * target.wave
+        programs = 1 if large and not (problem.strided and shape.columns < problem.width) else 2
+    else:
+        programs = load.programs(shape, target)
+    ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
+
+    # A tile that is read twice is buffered twice, and one such pair keeps the memory busy.
+    buffer_bytes = shape.rows * shape.columns * problem.bytes_read * (2 if frugal else 1)
+    room = target.shared_bytes * 7 // 8
+    ahead = min(1 if frugal else ahead, room // buffer_bytes)
+    programs = max(1, min(programs, room // max(ahead * buffer_bytes, 1)))
+    return Tiling(shape, shape.columns, frugal, ahead + 1, problem.vector if windowed else 1, programs)
+
+
+class _RegisterLoad(NamedTuple):
+    """An estimate of the registers that a backward thread needs, fitted to compiled kernels."""
+
+    per_value: float
+    fixed: int
+
+    def fits(self, shape: Shape, target: Target) -> bool:
+        """Return whether the shape compiles without spills."""
+        limit = min(_THREAD_REGISTERS, target.registers // shape.threads)
+        return shape.per_thread * self.per_value + self.fixed <= limit
+
+    def programs(self, shape: Shape, target: Target) -> int:
+        """Return how many programs a compute unit holds.
+
+        It is a power of two, so that if the estimate is wrong they still run in full rounds.
+        """
+        registers = min(shape.per_thread * self.per_value + self.fixed, _THREAD_REGISTERS)
+        return min(pow2_below(target.registers / (shape.threads * registers)), 8)
+
+
+def _register_load(problem: RowProblem, windowed: bool) -> _RegisterLoad:
+    tensors = problem.tensors
+    per_column = sum(name in tensors for name in (*PARAMETERS, *PARAMETER_GRADIENTS))
+    per_value = 2 + ("grad_sum" in tensors) + 2.5 * bool(problem.norm.activation)
+    scalar = problem.narrowest_run == 1 and not windowed
+    if problem.strided:
+        # A thread's rows share its parameters, but each of its columns has addresses of its own.
+        per_value += 1 + per_column / min(problem.narrowest_run, 6) + 4 * scalar
+        per_value += 0.25 * problem.norm.centred + 0.5 * ("grad_sum" in tensors)
+        # Wider dtypes are spread over the threads differently, and pass through a second layout.
+        per_value += 2 * any(tensors[name].dtype.itemsize > problem.itemsize for name in problem.activations)
+    else:
+        per_value += per_column + 0.5 * scalar
+    # A window's masks take registers. The widest may spill instead, which is cheaper than segments.
+    return _RegisterLoad(per_value, 14 + 40 * (windowed and problem.width <= 8192))
+
+
+def _whole_shapes(problem: RowProblem, windowed: bool, target: Target) -> list[Shape]:
+    """Return the backward shapes that hold whole rows, best first."""
+    width, vector = problem.width, problem.vector
+    if problem.strided:
+        shapes = [
+            strided_shape(width, vector, rows * vector, chunks, target)
+            for rows in (4, 2)
+            for chunks in (6, 3)
+        ]
+        return [shape for shape in shapes if shape.threads <= 512]
+    # The most threads that can each have all their registers: the fewer, the less overhead.
+    max_threads = pow2_below(target.registers / _THREAD_REGISTERS)
+    # Waves that hold different rows must meet at the end, so two programs of two waves beat one of
+    # four, unless rows are narrow: 1.06 against 1.11 for LayerNorm at width 768.
+    min_threads = (2 if windowed or width > 256 else MIN_WAVES) * target.wave
+    if windowed:
+        # Small programs hide a window's extra work: 1.10 with 4 waves at 4,095, and 1.45 with 8.
+        chunk_counts: tuple[int, ...]
+        width, chunk_counts = width + vector - 1, (5, 3, 1) if width > 1536 else (3, 1)
+    elif problem.narrowest_run == 1:
+        # Nothing is loaded ahead, so small threads, and many of them, must hide the latency.
+        vector, chunk_counts = vector // 2, (5, 1)
+    else:
+        chunk_counts = (3, 1)
+    return [row_shape(width, vector, chunks, min_threads, max_threads) for chunks in chunk_counts]
+
+
+def _piece_shapes(problem: RowProblem, windowed: bool, target: Target) -> list[Shape]:
+    """Return the backward shapes that hold a segment, best first."""
+    if windowed:
+        threads = 2 * target.wave
+        return [Shape(1, threads * problem.vector, chunks, threads) for chunks in (3, 2, 1)]
+    return [segment_shape(problem, chunks, target) for chunks in (4, 2, 1)]
