@@ -132,3 +132,42 @@ def test_autocast_gives_torchs_dtype(norm, dtype):
         assert traced.dtype == norm(input, 8).dtype
     assert norm(input, 8).dtype == dtype
     torch.compiler.reset()
+
+
+def test_a_parameter_that_was_resized_before_backward_raises():
+    weight = leaf(8)
+    output = wn.rms_norm(leaf(3, 8), 8, weight)
+    weight.data = randn(0)
+    with pytest.raises(RuntimeError, match=r"weight must have shape \(8,\)"):
+        output.sum().backward()
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(tensors):
+    def penalty(function, inputs):
+        grads = torch.autograd.grad(function(*inputs).abs().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), inputs)
+
+    assert_same(penalty, tensors)
+    (grad,) = torch.autograd.grad(wn.layer_norm(tensors[0], 8).sgn().sum(), tensors[0])
+    assert torch.equal(grad, torch.zeros_like(grad))
+
+
+def test_no_gradient_from_downstream_gives_none():
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, input: input.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    weight = leaf(8)
+    Blocked.apply(wn.rms_norm(leaf(3, 8), 8, weight)).sum().backward()
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("option", ["round_before_weight", "residual_dtype"])
+def test_a_rounding_leaves_tiny_gradients_alone_in_the_reference_too(option):
+    input, grad = leaf(3, 8), randn(3, 8) * 1e-9
+    output, _ = wn.add_rms_norm(input, randn(3, 8), 8, **{option: torch.float16})
+    kernel, reference = (
+        torch.autograd.grad(output, input, grad, retain_graph=True, create_graph=each)[0]
+        for each in (False, True)
+    )
+    torch.testing.assert_close(reference * 1e9, kernel * 1e9)

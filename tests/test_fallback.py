@@ -46,10 +46,16 @@ def test_complex_rms_norm(lenient):
 
 
 @each_norm
-def test_nested_tensors(norm, lenient):
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+def test_nested_tensors(norm, layout, lenient):
     parts, weight = [randn(3, 8), randn(5, 8)], randn(8)
-    output = norm(torch.nested.nested_tensor(parts, layout=torch.jagged), 8, weight)
-    torch.testing.assert_close(list(output.unbind()), [norm(part, 8, weight) for part in parts])
+    nested = torch.nested.nested_tensor(parts, layout=layout)
+    torch.testing.assert_close(
+        list(norm(nested, 8, weight).unbind()), [norm(part, 8, weight) for part in parts]
+    )
+    _, total = getattr(wn, f"add_{norm.__name__}")(nested, nested, 8, weight)
+    torch.testing.assert_close(list(total.unbind()), [2 * part for part in parts])
 
 
 def test_strict_mode_raises_with_the_reason():

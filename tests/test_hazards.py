@@ -222,3 +222,9 @@ def test_64_bit_offsets_address_the_same_elements(shape, normalized, options, mo
     monkeypatch.setattr(grid, "_SHORT_OFFSETS", 0)
     with planning_for(device_target(DEVICE)):
         assert_accurate(wn.layer_norm, leaf(*shape, dtype=BF16), normalized, leaf(*normalized), **options)
+
+
+@pytest.mark.parametrize("shape", [(4, 768), (1, 768, 8)], ids=["dense", "strided"])
+def test_cancellation_is_within_the_rule_for_many_seeds_and_for_a_constant_row(shape):
+    for input in [*(randn(*shape) + 1e4 for _ in range(10)), torch.full(shape, 123.456, device=DEVICE)]:
+        assert_accurate(wn.layer_norm, input, 768, dim=1)

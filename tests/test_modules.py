@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -52,8 +53,14 @@ def test_an_offset_weight_starts_as_the_identity(module):
     assert torch.equal(deferred.weight, torch.zeros(4))
 
 
+def save_and_load(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
 @each_module
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, save_and_load])
 def test_copies_and_pickles(module, duplicate):
     norm = module(8, activation="relu", out_dtype=BF16, memory_format=torch.preserve_format, device=DEVICE)
     input = randn(3, 8)
@@ -64,9 +71,24 @@ def test_copies_and_pickles(module, duplicate):
 @each_module
 @pytest.mark.parametrize(
     "options",
-    [{"activation": "swish"}, {"num_groups": 3}, {"weight_offset": 1.0, "elementwise_affine": False}],
+    [
+        {"activation": "swish"},
+        {"num_groups": 3},
+        {"dim": "a"},
+        {"memory_format": 3},
+        {"weight_offset": 1.0, "elementwise_affine": False},
+    ],
     ids=str,
 )
 def test_bad_options_raise_in_the_constructor(module, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         module(8, **options)
+
+
+def test_torchs_encoder_does_not_skip_a_module_with_options():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=DEVICE).eval()
+    input = randn(2, 3, 8)
+    with torch.no_grad():
+        expected = layer(input)
+        layer.norm1, layer.norm2 = (wn.nn.LayerNorm(8, weight_offset=1.0, device=DEVICE) for _ in range(2))
+        torch.testing.assert_close(layer(input), expected)

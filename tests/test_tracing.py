@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from support import BF16, DEVICE, F32, as_leaf, channels_last, leaf, randn
@@ -113,7 +114,10 @@ def test_dynamic_shapes_compile_once():
     assert sum("row_norm" in str(target) for target in targets(backend.graphs[-1].graph)) == 2
 
 
-def test_a_dynamic_width_and_image_size():
+@pytest.mark.parametrize("disabled", ["0", "1"], ids=["kernels", "reference"])
+def test_a_dynamic_width_and_image_size(disabled, monkeypatch):
+    monkeypatch.setenv("WAVENORM_DISABLE", disabled)
+
     def function(input):
         return wn.layer_norm(input, input.shape[1], dim=1) + wn.rms_norm(input, input.shape[2:])
 
@@ -177,3 +181,40 @@ def test_a_tensor_subclass():
     output = wn.rms_norm(TwoTensor(a, b), 32, weight)
     assert torch.equal(output.a, wn.rms_norm(a, 32, weight))
     assert torch.equal(output.b, wn.rms_norm(b, 32, weight))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_graph_given_another_width_raises():
+    traced = torch.jit.trace(Block(), randn(6, 32))
+    with pytest.raises(RuntimeError, match=r"weight must have shape \(64,\)"):
+        traced(randn(6, 64))
+
+
+@pytest.mark.parametrize("disabled", ["0", "1"], ids=["kernels", "reference"])
+def test_a_row_count_that_depends_on_the_data(disabled, monkeypatch):
+    def function(input):
+        chosen = input[input[:, 0, 0] > 0]
+        return wn.add_rms_norm(chosen, chosen, 8)[0] + wn.layer_norm(chosen, 4, dim=1)
+
+    monkeypatch.setenv("WAVENORM_DISABLE", disabled)
+    input = leaf(12, 4, 8)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        results = [each(input) for each in (compiled, function)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), input) for each in results))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sizes_that_are_not_python_integers():
+    input = randn(3, 8)
+    expected = wn.layer_norm(input, 8)
+    module = wn.nn.LayerNorm(np.int64(8), np.float64(1e-5), elementwise_affine=False)
+    assert torch.equal(torch.compile(module, backend="eager", fullgraph=True)(input), expected)
+    assert torch.equal(torch.jit.trace(lambda x: wn.layer_norm(x, x.shape[-1:]), input)(input), expected)
+
+
+def test_a_default_device_still_launches_directly():
+    input = leaf(3, 8)
+    with torch.device(DEVICE):
+        assert wn.rms_norm(input, 8).grad_fn.name() == "RowNormFunctionBackward"

@@ -17,8 +17,8 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool = True
-    # Whether memory holds the values' negatives, as in `z.conj().imag`.
-    negated: bool = False
+    # Whether the values are not in memory as they stand: `z.conj().imag`, or autograd's zeros.
+    lazy: bool = False
 
     @property
     def numel(self) -> int:
@@ -45,11 +45,18 @@ Signature = tuple[Any, ...] | None
 
 
 def signatures(tensors: Iterable[torch.Tensor | None]) -> list[Signature]:
-    """Describe tensors that have memory."""
+    """Describe plain tensors."""
     return [
         None
         if t is None
-        else (t.shape, t.stride(), t.dtype, t.device, not t.data_ptr() % VECTOR_BYTES, t.is_neg())
+        else (
+            t.shape,
+            t.stride(),
+            t.dtype,
+            t.device,
+            not (p := t.data_ptr()) % VECTOR_BYTES,
+            not p or t.is_neg(),
+        )
         for t in tensors
     ]
 
@@ -59,16 +66,39 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
+def _holds(condition: Any) -> bool:
+    """Return a condition, or False if it depends on a size that only the data will tell."""
+    if isinstance(condition, bool) and not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def memory_order(like: Spec, memory_format: torch.memory_format) -> list[int]:
     """Return the axes of a tensor in that format, slowest first."""
-    axes = list(range(len(like.shape)))
+    shape, strides, axes = like.shape, like.strides, list(range(len(like.shape)))
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         return [0, *axes[2:], 1]
-    expanded = any(size > 1 and stride == 0 for size, stride in zip(like.shape, like.strides, strict=True))
-    if memory_format == torch.contiguous_format or expanded:
+    if memory_format == torch.contiguous_format:
         return axes
-    # An axis of size 1 has the stride of its slower neighbour, so a tie puts it second.
-    return sorted(axes, key=lambda axis: (-like.strides[axis], 1 if like.shape[axis] == 1 else 0))
+    if any(_holds(strides[axis] == 0) and _holds(shape[axis] > 1) for axis in axes):
+        return axes
+
+    def slower(axis: int, other: int) -> bool:
+        if _holds(strides[axis] == strides[other]):
+            # An axis of size 1 has the stride of its slower neighbour.
+            return _holds(shape[other] == 1) and not _holds(shape[axis] == 1)
+        return _holds(strides[axis] > strides[other])
+
+    # An insertion sort, since Dynamo cannot trace `sorted` on symbolic sizes.
+    order: list[int] = []
+    for axis in axes:
+        place = len(order)
+        while place > 0 and slower(axis, order[place - 1]):
+            place -= 1
+        order.insert(place, axis)
+    return order
 
 
 def dense(

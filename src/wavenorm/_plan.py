@@ -82,7 +82,9 @@ class Plan:
             return f"not applicable: {self.reason}"
         lines = []
         for name, plan in (("forward", self), ("backward", self.backward)):
-            if plan is not None:
+            if plan is not None and not plan.applicable:
+                lines.append(f"{name} {plan}")
+            elif plan is not None:
                 lines.append(f"{name} on {plan.target}, {plan.workspace_bytes:,} bytes of workspace")
                 lines += [f"  {launch}" for launch in plan.launches]
         return "\n".join(lines)

@@ -102,7 +102,6 @@ class Case:
 
 _QUICK = (
     Case("rms", (16384, 4096)),
-    Case("rms", (524288, 128)),
     Case("layer", (65536, 768)),
     Case("add_rms", (8192, 7168)),
     Case("chan_rms", (128, 96, 56, 56)),

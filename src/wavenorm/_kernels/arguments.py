@@ -57,7 +57,8 @@ class Tile(NamedTuple):
     chunks: int
     # Leading chunks that every row fills to the end.
     whole_chunks: int = 0
-    # Whether memory is dense along the rows, and the tile axis that the columns run along.
+    # Whether memory is dense along the rows, and the tile axis that the columns run along. A plan
+    # puts the dense direction last, and the launch transposes that for Triton 3.6.
     strided: bool = False
     axis: int = 1
     # The most neighbouring columns that a thread takes, which is what the activations allow.
@@ -77,8 +78,10 @@ class Tile(NamedTuple):
     segment_slots: int = 1
     # Depth of the software pipeline over the kernel's loop.
     stages: int = 1
-    # Save registers: load values where they are used, even if that is later or for a second time.
-    frugal: bool = False
+    # Whether forward loads the parameters before it measures, which takes registers.
+    prefetch: bool = False
+    # Whether backward loads its tile a second time, which frees registers.
+    reread: bool = False
 
 
 class Steps(NamedTuple):

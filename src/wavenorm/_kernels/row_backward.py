@@ -176,7 +176,7 @@ def row_backward(
             stretch = _load_statistic(tensors.stretch, rows)
 
         if TILE.apply:
-            if TILE.frugal:
+            if TILE.reread:
                 # Its own eviction policy keeps the compiler from merging this read with the first.
                 terms = _recompute(
                     tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "evict_first"

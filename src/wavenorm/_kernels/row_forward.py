@@ -64,7 +64,7 @@ def _read_again(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Return what `_read` did. A stored sum is one read, and is right if it replaced the residual."""
+    """Return what `_read` did. A stored sum is one read, and right even if it overwrote the residual."""
     if tensors.sum is not None:
         values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
     else:
@@ -205,7 +205,9 @@ def row_forward(
     )
     # The compiler moves no load across the sums' barriers, where it would wait for the cache.
     prefetched = (
-        () if TILE.frugal else [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
+        [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
+        if TILE.prefetch
+        else ()
     )
 
     if TILE.measure:

@@ -1,7 +1,7 @@
 """One backward formula, for eager calls and for the traced op."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,78 +21,78 @@ _INPUT_COUNT = len(Inputs._fields)
 
 def _save(ctx: Any, tensors: Tensors, norm: RowNorm) -> list[torch.Tensor]:
     """Keep the norm's input, its parameters and the statistics. Return the constant outputs."""
-    input, residual = tensors["input"], tensors["residual"]
-    needed = ctx.needs_input_grad[:_INPUT_COUNT]
-    ctx.problem = norm, (needed, input.dtype, None if residual is None else residual.dtype)
+    h, residual, needed = tensors["input"], tensors["residual"], ctx.needs_input_grad
     ctx.set_materialize_grads(False)
-    h = input if residual is None else tensors["sum"]
+    constant = []
+    if residual is None:
+        ctx.problem = norm, needed, h.dtype, None
+    else:
+        ctx.problem = norm, needed, h.dtype, residual.dtype
+        h, needs = tensors["sum"], Inputs(*needed[:_INPUT_COUNT])
+        constant = [] if needs.input or needs.residual or needs.input_bias else [h]
     mean = tensors["mean"] if norm.centred else None
     ctx.save_for_backward(h, tensors["weight"], tensors["bias"], tensors["input_bias"], mean, tensors["rstd"])
-    if residual is None:
-        return []
-    needs = Inputs(*needed)
-    return [] if needs.input or needs.residual or needs.input_bias else [h]
+    return constant
 
 
-def _gradients(ctx: Any, grad_output: Gradient, grad_sum: Gradient) -> Iterable[Gradient]:
-    """Return a gradient or None for each of `Inputs`."""
-    norm, request = ctx.problem
+def _unpack(problem: tuple[Any, ...]) -> tuple[RowNorm, Request]:
+    norm, needed, *dtypes = problem
+    return norm, Request(needed[:_INPUT_COUNT], *dtypes)
+
+
+def _backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient = None) -> tuple[Gradient, ...]:
+    """Return a gradient or None for each argument of forward.
+
+    This runs on autograd's thread, where every line of Python costs several times its usual time.
+    """
     arguments = (grad_output, grad_sum, *ctx.saved_tensors)
-    # The reference takes gradients that must be differentiable or batched, or that pass the norm by.
-    special = grad_output is None or _C.is_grad_enabled() or _batched(grad_output, grad_sum)
-    if not special and dispatch.direct(arguments):
-        executable, names = _prepare(norm, request, *signatures(arguments))
-        if not isinstance(executable, str):
-            return map(executable.run(dict(zip(BACKWARD_INPUTS, arguments))).get, names)  # noqa: B905
-    return _gradients_indirect(arguments, norm, Request(*request), special)
-
-
-def _batched(grad_output: torch.Tensor, grad_sum: Gradient) -> bool:
-    batched = _C._functorch.is_legacy_batchedtensor
-    return not is_compiling() and (batched(grad_output) or (grad_sum is not None and batched(grad_sum)))
+    if grad_output is not None and not _C.is_grad_enabled() and dispatch.direct(arguments):
+        try:
+            executable, names = _prepare(ctx.problem, *signatures(arguments))
+        except RuntimeError:
+            # A batched gradient has no memory of its own. Any other fault comes up again below.
+            executable = None
+        if type(executable) is Executable:
+            return tuple(map(executable.run(dict(zip(BACKWARD_INPUTS, arguments))).get, names))  # noqa: B905
+    found = _backward_indirect(arguments, *_unpack(ctx.problem))
+    return *map(found.get, Inputs._fields), *[None] * (len(ctx.needs_input_grad) - _INPUT_COUNT)
 
 
 @functools.lru_cache(executables.CACHE_SIZE)
-def _prepare(
-    norm: RowNorm, fields: tuple[Any, ...], *described: Signature
-) -> tuple[Executable | str, list[str]]:
-    """Return the backward pass, and the name under which it leaves each input's gradient."""
-    request = Request(*fields)
+def _prepare(problem: tuple[Any, ...], *described: Signature) -> tuple[Executable | str, list[str]]:
+    """Return the backward pass, and the name under which it leaves each argument's gradient."""
+    norm, request = _unpack(problem)
     names = [request.gradients().get(name, "") for name in Inputs._fields]
-    return executables.backward(norm, request, *described), names
+    return executables.backward(norm, request, *described), names + [""] * (len(problem[1]) - _INPUT_COUNT)
 
 
-def _gradients_indirect(
-    arguments: Sequence[Gradient], norm: RowNorm, request: Request, special: bool
-) -> Iterable[Gradient]:
-    """Take any backward pass, through the op or the reference."""
+def _backward_indirect(
+    arguments: Sequence[Gradient], norm: RowNorm, request: Request
+) -> dict[str, torch.Tensor]:
+    """Take any backward pass, through the op or the reference. Return gradients by input name."""
     tensors = {
         name: tensor for name, tensor in zip(BACKWARD_INPUTS, arguments, strict=True) if tensor is not None
     }
-    dtypes = [tensor.dtype for tensor in tensors.values()]
-    if "grad_output" not in tensors and "grad_sum" not in tensors:
-        found = {}
-    elif (
-        special
+    grads = [tensors[name] for name in ("grad_output", "grad_sum") if name in tensors]
+    if not grads:
+        return {}
+    # The reference takes gradients that pass the norm by, or must be differentiable or batched.
+    if (
+        "grad_output" not in tensors
+        or torch.is_grad_enabled()
         or dispatch.transformed()
+        or (not is_compiling() and any(map(_C._functorch.is_legacy_batchedtensor, grads)))
         or dispatch.disabled()
-        or executables.refusal(norm, dtypes, tensors["input"].device)
+        or executables.refusal(norm, [tensor.dtype for tensor in tensors.values()], tensors["input"].device)
     ):
-        found = reference.gradients(tensors, norm, request)
-    else:
-        results = torch.ops.wavenorm.row_norm_backward(*arguments, list(request.needed), *request[1:], *norm)
-        by_name = dict(zip(ops.gradient_names(request), results, strict=True))
-        found = {name: by_name[gradient] for name, gradient in request.gradients().items()}
-    return map(found.get, Inputs._fields)
+        return reference.gradients(tensors, norm, request)
+    results = torch.ops.wavenorm.row_norm_backward(*arguments, list(request.needed), *request[1:], *norm)
+    by_name = dict(zip(ops.gradient_names(request), results, strict=True))
+    return {name: by_name[gradient] for name, gradient in request.gradients().items()}
 
 
 class RowNormFunction(torch.autograd.Function):
     """The eager path. It has no `setup_context`, which would cost 40 µs of host time a call."""
-
-    @classmethod
-    def run(cls, *arguments: Any) -> Any:
-        """Do what `apply` does, less its search for `torch.func` wrappers, which never come here."""
-        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
@@ -103,10 +103,11 @@ class RowNormFunction(torch.autograd.Function):
             ctx.mark_non_differentiable(*constant)
         return tensors["output"] if tensors["residual"] is None else (tensors["output"], tensors["sum"])
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient = None) -> tuple[Gradient, ...]:
-        """Return the gradients for `forward`'s arguments."""
-        return *_gradients(ctx, grad_output, grad_sum), None
+    backward = staticmethod(_backward)
+
+
+# `RowNormFunction.apply`, less its search for `torch.func` wrappers, which never come this way.
+apply = super(torch.autograd.Function, RowNormFunction).apply
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -117,8 +118,7 @@ def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]
 
 
 def _op_backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient, *_: Gradient) -> tuple[Gradient, ...]:
-    from_sum = Request(*ctx.problem[1]).from_sum
-    return *_gradients(ctx, grad_output, grad_sum if from_sum else None), *[None] * len(RowNorm._fields)
+    return _backward(ctx, grad_output, grad_sum if _unpack(ctx.problem)[1].from_sum else None)
 
 
 torch.library.register_autograd("wavenorm::row_norm", _op_backward, setup_context=_save_for_op)

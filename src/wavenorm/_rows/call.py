@@ -11,9 +11,9 @@ import torch
 import torch.fx
 from torch import _C
 
+from wavenorm._errors import ArgumentError
 from wavenorm._layout import Signature, Spec, signatures
-from wavenorm._rows import executables, reference
-from wavenorm._rows.autograd import RowNormFunction
+from wavenorm._rows import autograd, executables, reference
 from wavenorm._rows.checks import Options, check_types, resolve
 from wavenorm._rows.norm import Inputs, RowNorm
 from wavenorm._runtime import dispatch
@@ -38,7 +38,7 @@ def row_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
 
     tensors = {"input": input, "residual": residual, "weight": weight, "bias": bias, "input_bias": input_bias}
     if training:
-        return RowNormFunction.run(input, residual, weight, bias, input_bias, (norm, executable, tensors))
+        return autograd.apply(input, residual, weight, bias, input_bias, (norm, executable, tensors))
     executable.run(tensors)
     return tensors["output"] if residual is None else (tensors["output"], tensors["sum"])
 
@@ -46,6 +46,8 @@ def row_norm(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
 def checked(inputs: Inputs[torch.Tensor], options: Options) -> RowNorm:
     """Return what a call computes here and now, or raise."""
     check_types(inputs)
+    if _is_ragged(inputs.input):
+        raise ArgumentError("input is a strided nested tensor, which runs as one call for each component")
     return resolve(options, inputs, _autocasts(options.centred, inputs.input.device))
 
 
@@ -71,6 +73,11 @@ def _row_norm_indirect(inputs: Inputs[torch.Tensor], options: Options) -> Any:
     for tensor in inputs:
         if isinstance(tensor, torch.fx.Proxy):
             return tensor.tracer.create_proxy("call_function", row_norm, (tuple(inputs), tuple(options)), {})
+    if dispatch.only_sets_default_device(inputs):
+        with _C.DisableTorchFunction():
+            return row_norm(tuple(inputs), tuple(options))
+    if _is_ragged(inputs.input):
+        return _row_norm_by_component(inputs, options)
     norm = checked(inputs, options)
     device = inputs.input.device
     if not (dispatch.transformed() or dispatch.disabled()):
@@ -82,3 +89,22 @@ def _row_norm_indirect(inputs: Inputs[torch.Tensor], options: Options) -> Any:
         dispatch.report_fallback(reason, device.type)
     output, total = reference.row_norm(inputs, norm)
     return output if total is None else (output, total)
+
+
+def _is_ragged(input: object) -> bool:
+    """Return whether this is a nested tensor of the kind that has no shape."""
+    return isinstance(input, torch.Tensor) and input.is_nested and input.layout == torch.strided
+
+
+def _row_norm_by_component(inputs: Inputs[torch.Tensor], options: Options) -> Any:
+    """Normalize each component of such a tensor as a batch of one."""
+    terms = [inputs.input] if inputs.residual is None else [inputs.input, inputs.residual]
+    results = []
+    for components in zip(*(term.unbind() for term in terms), strict=True):
+        input, residual = (*(component[None] for component in components), None)[:2]
+        result = row_norm((input, residual, *inputs[2:]), tuple(options))
+        results.append((result,) if residual is None else result)
+    nested = [
+        torch.nested.as_nested_tensor([result[index][0] for result in results]) for index in range(len(terms))
+    ]
+    return nested[0] if inputs.residual is None else tuple(nested)

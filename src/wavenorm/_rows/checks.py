@@ -1,7 +1,7 @@
 """Checks a call's arguments and fills in their defaults."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from wavenorm._errors import ArgumentError
 from wavenorm._layout import Spec
 from wavenorm._rows.norm import PARAMETERS, Activation, Inputs, RowNorm
+from wavenorm._rows.problem import STATISTICS, statistics_shape
 
 _ACTIVATIONS = get_args(Activation)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -44,8 +45,7 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> RowNorm:
     input = inputs.input
     start, stop = _normalized_axes(options, input.shape)
     _check_tensors(options.centred, inputs, start, stop)
-    if options.activation is not None and options.activation not in _ACTIVATIONS:
-        raise ArgumentError(f"activation must be one of {_ACTIVATIONS}, but got {options.activation!r}")
+    _check_activation(options.activation)
     weight_offset = _real("weight_offset", options.weight_offset)
     if inputs.weight is None and weight_offset != 0:
         raise ArgumentError(f"weight_offset={weight_offset} needs a weight, but weight is None")
@@ -76,7 +76,38 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> RowNorm:
     )
 
 
+def check_against(norm: RowNorm, tensors: Mapping[str, Spec]) -> None:
+    """Raise unless these tensors suit a norm that was resolved earlier.
+
+    A traced graph may be given other shapes, and a parameter may change before backward runs.
+    """
+    input = tensors["input"]
+    if not 0 <= norm.start < norm.stop <= len(input.shape):
+        raise ArgumentError(
+            f"input of shape {tuple(input.shape)} has no axes {norm.start} to {norm.stop - 1}"
+        )
+    _groups(norm.groups, input.shape[norm.start])
+    _check_activation(norm.activation)
+    inputs: Inputs[Any] = Inputs(*map(tensors.get, Inputs._fields))
+    _check_tensors(norm.centred, inputs, norm.start, norm.stop)
+    for name in tensors.keys() - Inputs._fields:
+        spec = tensors[name]
+        shape = statistics_shape(input.shape, norm) if name in STATISTICS else tuple(input.shape)
+        if (tuple(spec.shape), spec.device) != (shape, input.device):
+            raise ArgumentError(
+                f"{name} must be {shape} on {input.device}, but is {tuple(spec.shape)} on {spec.device}"
+            )
+
+
+def _check_activation(name: object) -> None:
+    if name is not None and name not in _ACTIVATIONS:
+        raise ArgumentError(f"activation must be one of {_ACTIVATIONS}, but got {name!r}")
+
+
 def _is_integer(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        # Under `torch.jit.trace`, every size is one of these.
+        return value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
     return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 
 

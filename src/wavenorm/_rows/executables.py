@@ -8,6 +8,7 @@ import torch
 from wavenorm._layout import Signature, Spec
 from wavenorm._plan import Plan
 from wavenorm._rows import planner
+from wavenorm._rows.checks import check_against
 from wavenorm._rows.norm import BACKWARD_INPUTS, Inputs, Request, RowNorm
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
@@ -33,7 +34,7 @@ def refusal(norm: RowNorm, dtypes: Sequence[torch.dtype], device: torch.device) 
 def forward(norm: RowNorm, statistics: bool, *signatures: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `Inputs`, or why there is none."""
     inputs = _specs(Inputs._fields, signatures)
-    return _spec_refusal(norm, inputs) or _ready(
+    return _checked_refusal(norm, inputs) or _ready(
         planner.plan_forward(norm, inputs, statistics, device_target(inputs["input"].device))
     )
 
@@ -42,7 +43,7 @@ def forward(norm: RowNorm, statistics: bool, *signatures: Signature) -> Executab
 def backward(norm: RowNorm, request: Request, *signatures: Signature) -> Executable | str:
     """Return the backward pass for tensors in the order of `BACKWARD_INPUTS`, or why there is none."""
     inputs = _specs(BACKWARD_INPUTS, signatures)
-    return _spec_refusal(norm, inputs) or _ready(
+    return _checked_refusal(norm, inputs) or _ready(
         planner.plan_backward(norm, inputs, request, device_target(inputs["input"].device))
     )
 
@@ -51,11 +52,13 @@ def _specs(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, S
     return {name: Spec(*fields) for name, fields in zip(names, signatures, strict=True) if fields is not None}
 
 
-def _spec_refusal(norm: RowNorm, inputs: Mapping[str, Spec]) -> str | None:
-    if any(spec.negated for spec in inputs.values()):
-        # Such a call goes on to the op, which the dispatcher hands a resolved copy.
-        return "a tensor is lazily negated"
-    return refusal(norm, [spec.dtype for spec in inputs.values()], inputs["input"].device)
+def _checked_refusal(norm: RowNorm, inputs: Mapping[str, Spec]) -> str | None:
+    check_against(norm, inputs)
+    reason = refusal(norm, [spec.dtype for spec in inputs.values()], inputs["input"].device)
+    if reason is None and any(spec.lazy and spec.numel for spec in inputs.values()):
+        # Such a call goes on to the op, for which the dispatcher writes the values out.
+        return "a tensor's values are not in its memory"
+    return reason
 
 
 def _ready(plan: Plan) -> Executable | str:

@@ -93,7 +93,8 @@ class Grid:
             long_offsets=reach >= _SHORT_OFFSETS,
             looped=min(tiling.segment_width, problem.width) > shape.columns,
             stages=tiling.stages,
-            frugal=tiling.frugal,
+            prefetch=tiling.prefetch,
+            reread=tiling.reread,
         )
 
 

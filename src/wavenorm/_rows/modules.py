@@ -1,5 +1,7 @@
 """The public row norms as modules."""
 
+import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,9 +43,16 @@ class _RowModule(torch.nn.Module):
     def _configure(self, *values: Any) -> None:
         for name, value in zip(_OPTIONS, values, strict=True):
             setattr(self, name, value)
-        # Check the options now, on one row. Those that depend on the input's rank wait for it.
+        # NumPy's scalars would reach torch.compile as tensors.
+        self.normalized_shape = tuple(map(operator.index, self.normalized_shape))
+        self.eps = float(self.eps) if isinstance(self.eps, numbers.Real) else self.eps
+        # Check the options now, on one row. Whether they suit the input's rank must wait for it.
         row = dense(self.normalized_shape, torch.float32, torch.device("meta"))
-        options = Options(*self._options())._replace(dim=None, memory_format=None)
+        options = Options(*self._options())
+        if isinstance(self.dim, int):
+            options = options._replace(dim=None)
+        if isinstance(self.memory_format, torch.memory_format):
+            options = options._replace(memory_format=None)
         resolve(options, Inputs(row, None, None if self.weight is None else row, None, None), autocast=False)
         self.reset_parameters()
 
@@ -53,6 +62,21 @@ class _RowModule(torch.nn.Module):
             self.round_before_weight, self.weight_offset, self.activation, self.out_dtype,
             self.memory_format,
         )  # fmt: skip
+
+    def _changed(self) -> list[str]:
+        return [name for name in _OPTIONS if getattr(self, name) != getattr(_RowModule, name)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `torch.save` cannot pickle a memory format, so it goes by its name.
+        state: dict[str, Any] = super().__getstate__()
+        return {
+            **state,
+            "memory_format": self.memory_format and str(self.memory_format).removeprefix("torch."),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        name = state.get("memory_format")
+        super().__setstate__({**state, "memory_format": name and getattr(torch, name)})
 
     def reset_parameters(self) -> None:
         """Start from a scale of one, whatever `weight_offset` is, and a shift of zero."""
@@ -68,8 +92,9 @@ class _RowModule(torch.nn.Module):
 
     def extra_repr(self) -> str:
         """Add the options that are set to torch's description."""
-        changed = [name for name in _OPTIONS if getattr(self, name) != getattr(_RowModule, name)]
-        return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
+        return ", ".join(
+            [super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in self._changed())]
+        )
 
 
 class LayerNorm(_RowModule, torch.nn.LayerNorm):
@@ -98,6 +123,12 @@ class LayerNorm(_RowModule, torch.nn.LayerNorm):
         self._configure(
             dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
         )
+        if self._changed():
+            self.register_forward_pre_hook(self._must_be_called)
+
+    @staticmethod
+    def _must_be_called(_module: torch.nn.Module, _args: Any) -> None:
+        """Do nothing. Without a hook, TransformerEncoderLayer's fast path reads only the parameters."""
 
 
 class RMSNorm(_RowModule, torch.nn.RMSNorm):
@@ -128,4 +159,4 @@ class RMSNorm(_RowModule, torch.nn.RMSNorm):
 
 
 # Pickles store this path, so it must be the public one.
-LayerNorm.__module__ = RMSNorm.__module__ = "wavenorm.nn"
+LayerNorm.__module__ = LayerNorm._must_be_called.__module__ = RMSNorm.__module__ = "wavenorm.nn"

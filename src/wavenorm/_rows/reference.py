@@ -24,9 +24,9 @@ def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor,
     """Return the output, and the residual sum if there is a residual."""
     compute = _compute_dtype(inputs, norm)
     h = summed(inputs, norm)
-    y = _normalize(h.to(compute), norm)
+    y = _normalize(h, norm)
     if norm.rounding is not None:
-        y = y.to(norm.rounding).to(compute)
+        y = _round(y, norm.rounding)
     if inputs.weight is not None:
         y = y * (_spread(inputs.weight, h, norm).to(compute) + norm.weight_offset)
     if inputs.bias is not None:
@@ -58,6 +58,7 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
         with torch.enable_grad():
             # Views stop autograd here. It would otherwise go on from a saved sum to the weight.
             views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
+            views["input"] = views["input"].to(torch.promote_types(views["input"].dtype, torch.float32))
             input_bias = None if request.from_sum else views.get("input_bias")
             output, _ = row_norm(
                 Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm
@@ -86,13 +87,26 @@ def _spread(parameter: torch.Tensor, input: torch.Tensor, norm: RowNorm) -> torc
 
 
 def summed(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
-    """Return `input + input_bias + residual`, rounded once."""
-    h, compute = inputs.input, _compute_dtype(inputs, norm)
+    """Return `input + input_bias + residual`, rounded once but still in float32 or wider."""
+    compute = _compute_dtype(inputs, norm)
+    h = inputs.input.to(compute)
+    if inputs.input_bias is None and inputs.residual is None:
+        return h
     if inputs.input_bias is not None:
-        h = h.to(compute) + _spread(inputs.input_bias, h, norm).to(compute)
+        h = h + _spread(inputs.input_bias, h, norm).to(compute)
     if inputs.residual is not None:
-        h = h.to(compute) + inputs.residual.to(compute)
-    return h.to(norm.sum_dtype)
+        h = h + inputs.residual.to(compute)
+    return _round(h, norm.sum_dtype)
+
+
+def _round(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round a value and not its gradient, which a cast there and back would round too."""
+    if dtype.itemsize >= value.dtype.itemsize:
+        return value
+    exact = value.detach()
+    step = exact.to(dtype).to(value.dtype) - exact
+    # An infinite value is its own rounding.
+    return value + torch.where(exact.isinf(), 0.0, step)
 
 
 def _normalize(h: torch.Tensor, norm: RowNorm) -> torch.Tensor:

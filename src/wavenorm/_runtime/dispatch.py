@@ -9,6 +9,7 @@ import torch
 from torch import _C
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._device import DeviceContext
 
 from wavenorm._errors import FallbackError, FallbackWarning
 from wavenorm._runtime.kernels import has_triton, interpreting
@@ -59,6 +60,16 @@ def direct(tensors: Iterable[object]) -> bool:
     )
 
 
+def only_sets_default_device(tensors: Iterable[object]) -> bool:
+    """Return whether the one active function mode is `torch.device`'s, which a launch can ignore."""
+    return (
+        not is_compiling()
+        and _C._is_torch_function_mode_enabled()
+        and _PLAIN.issuperset(map(type, tensors))
+        and all(type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
+    )
+
+
 def autocasts_to_float32(op: str, device: torch.device) -> bool:
     """Return whether autocast would run one of torch's norms in float32 here and now."""
     return _has_autocast_rule(op, device.type) and torch.is_autocast_enabled(device.type)
@@ -105,4 +116,4 @@ def report_fallback(reason: str, device_type: str) -> None:
         raise FallbackError(f"WAVENORM_STRICT is set and no kernel covers this call: {reason}")
     if device_type != "cpu" and reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"wavenorm is running plain PyTorch: {reason}", FallbackWarning, stacklevel=2)
+        warnings.warn(f"wavenorm is running plain PyTorch: {reason}", FallbackWarning, stacklevel=5)

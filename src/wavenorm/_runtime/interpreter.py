@@ -67,6 +67,18 @@ def _repair_numerics() -> None:
     builder.get_bf16 = lambda _, value: _encode(np.array([value]), tl.bfloat16)
 
 
+def _repair_sums() -> None:
+    """Sum as a tree, as a GPU does. NumPy does so only along an array's dense axis."""
+
+    def tree_sum(self: Any, input: Any) -> Any:
+        values = input.handle.data
+        if self.axis is not None:
+            values = np.moveaxis(np.ascontiguousarray(np.moveaxis(values, self.axis, -1)), -1, self.axis)
+        return self.to_tensor(np.sum(values, axis=self.axis, keepdims=self.keep_dims), input.dtype)
+
+    interpreter.ReduceOps.sum = tree_sum
+
+
 def _repair_loop_bounds() -> None:
     """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses."""
     shipped = interpreter._patch_lang_tensor
@@ -103,6 +115,7 @@ def _patch_language_once_per_launch() -> None:
 def repair() -> None:
     """Patch the interpreter, once for the process."""
     _repair_numerics()
+    _repair_sums()
     _repair_loop_bounds()
     _patch_language_once_per_launch()
     # Every integer sum is otherwise done again in 64 bits, for an assertion that is switched off.

@@ -16,6 +16,7 @@ from wavenorm._rows.tiles.shapes import (
 from wavenorm._target import Target
 
 _THREAD_REGISTERS = 255
+_NARROW_WIDTH = 256
 
 # Backward's loads in flight on a compute unit. At width 2,048, 32 KiB gives 1.10, 40 KiB 1.06 and
 # 48 KiB 1.12: too few leave the memory idle, and too many let the programs drift apart.
@@ -47,8 +48,8 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     shape = next((shape for shape in whole if load.fits(shape, target)), None)
     # Reading a tile twice frees most of two registers: 1.18 against 1.84 for LayerNorm at 16,384.
     thrifty = load._replace(per_value=load.per_value - 1.5)
-    frugal = shape is None and streaming and not problem.strided and thrifty.fits(whole[-1], target)
-    if frugal:
+    reread = shape is None and streaming and not problem.strided and thrifty.fits(whole[-1], target)
+    if reread:
         shape = whole[-1]
     elif shape is None:
         pieces = _piece_shapes(problem, windowed, target)
@@ -61,13 +62,19 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     else:
         programs = load.programs(shape, target)
     ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
+    if windowed and problem.width <= _NARROW_WIDTH:
+        # Narrow windows overlap so much that they need no more: 1.19 against 1.44 at width 127.
+        ahead = min(ahead, 2)
 
     # A tile that is read twice is buffered twice, and one such pair keeps the memory busy.
-    buffer_bytes = shape.rows * shape.columns * problem.bytes_read * (2 if frugal else 1)
+    buffer_bytes = shape.rows * shape.columns * problem.bytes_read * (2 if reread else 1)
     room = target.shared_bytes * 7 // 8
-    ahead = min(1 if frugal else ahead, room // buffer_bytes)
+    ahead = min(1 if reread else ahead, room // buffer_bytes)
     programs = max(1, min(programs, room // max(ahead * buffer_bytes, 1)))
-    return Tiling(shape, shape.columns, frugal, ahead + 1, problem.vector if windowed else 1, programs)
+    phases = problem.vector if windowed else 1
+    return Tiling(
+        shape, shape.columns, reread=reread, stages=ahead + 1, phases=phases, programs_per_unit=programs
+    )
 
 
 class _RegisterLoad(NamedTuple):
@@ -121,7 +128,7 @@ def _whole_shapes(problem: RowProblem, windowed: bool, target: Target) -> list[S
     max_threads = pow2_below(target.registers / _THREAD_REGISTERS)
     # Waves that hold different rows must meet at the end, so two programs of two waves beat one of
     # four, unless rows are narrow: 1.06 against 1.11 for LayerNorm at width 768.
-    min_threads = (2 if windowed or width > 256 else MIN_WAVES) * target.wave
+    min_threads = (2 if width > _NARROW_WIDTH else MIN_WAVES) * target.wave
     if windowed:
         # Small programs hide a window's extra work: 1.10 with 4 waves at 4,095, and 1.45 with 8.
         chunk_counts: tuple[int, ...]

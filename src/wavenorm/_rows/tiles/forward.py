@@ -25,14 +25,14 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
     if width > (_LOOPED_STRIDED_WIDTH if problem.strided else _LOOPED_WIDTH):
         shape = segment_shape(problem, 4, target)
         tiles = ceil_div(width, shape.columns * _MAX_FORWARD_SEGMENTS)
-        return Tiling(shape, shape.columns * max(tiles, 8 if problem.strided else 1), frugal=True)
+        return Tiling(shape, shape.columns * max(tiles, 8 if problem.strided else 1))
     if problem.strided:
         shape = _strided_forward_shape(problem, target)
-        return Tiling(shape, width, frugal=shape.threads > 256)
+        return Tiling(shape, width, prefetch=shape.threads <= 256)
     shape = _row_forward_shape(problem, target)
     # Loading parameters early hides their latency (1.01 against 1.04 for 2,048 rows of 4,096), but
     # costs occupancy if there are two or the row is wide (1.15 against 1.02 for LayerNorm at 8,192).
-    return Tiling(shape, width, frugal="bias" in problem.tensors or width > 8192)
+    return Tiling(shape, width, prefetch="bias" not in problem.tensors and width <= 8192)
 
 
 def _row_forward_shape(problem: RowProblem, target: Target) -> Shape:

@@ -34,7 +34,8 @@ class Tiling:
 
     shape: Shape
     segment_width: int
-    frugal: bool = False
+    prefetch: bool = False
+    reread: bool = False
     stages: int = 1
     phases: int = 1
     programs_per_unit: int = 1
