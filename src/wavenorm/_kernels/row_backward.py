@@ -15,23 +15,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
-from wavenorm._kernels.elementwise import activate_backward, round_to
-from wavenorm._kernels.row_steps import affine, load_affine, load_sum
-from wavenorm._kernels.tiling import (
-    Span,
-    block_of,
-    column_spans,
-    count_row_tiles,
+from wavenorm._kernels.access import (
     load_tile,
-    locate,
-    row_span,
-    row_sum,
     statistic_pointers,
     store_parameter,
     store_statistic,
     store_tile,
 )
+from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
+from wavenorm._kernels.elementwise import activate_backward, round_to
+from wavenorm._kernels.row_steps import affine, load_affine, load_sum
+from wavenorm._kernels.tiling import Span, block_of, column_spans, count_row_tiles, locate, row_span, row_sum
 
 
 class Terms(NamedTuple):

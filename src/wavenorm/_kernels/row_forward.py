@@ -10,22 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from wavenorm._kernels.access import load_tile, statistic_pointers, store_statistic, store_tile
 from wavenorm._kernels.arguments import ForwardTensors, Space
 from wavenorm._kernels.elementwise import activate
 from wavenorm._kernels.row_steps import affine, load_affine, load_sum
-from wavenorm._kernels.tiling import (
-    Span,
-    block_of,
-    chunk_sum,
-    column_spans,
-    load_tile,
-    locate,
-    row_span,
-    row_sum,
-    statistic_pointers,
-    store_statistic,
-    store_tile,
-)
+from wavenorm._kernels.tiling import Span, block_of, chunk_sum, column_spans, locate, row_span, row_sum
 
 
 class Moments(NamedTuple):

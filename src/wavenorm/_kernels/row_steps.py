@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from wavenorm._kernels.access import load_parameter, load_tile
 from wavenorm._kernels.arguments import Operand
 from wavenorm._kernels.elementwise import round_to
-from wavenorm._kernels.tiling import Span, load_parameter, load_tile
+from wavenorm._kernels.tiling import Span
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""Which elements a program touches, and how it loads, stores and sums them.
+"""Which elements a program holds, and sums over them.
 
 A tile is a tuple of equal chunks, so that a width of 5,120 is five blocks of 1,024 and not one
-block of 8,192 with three eighths masked. Values are float32 between a load and a store.
+block of 8,192 with three eighths masked.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.arguments import Axes, Operand, Space
+from wavenorm._kernels.arguments import Axes, Space
 
 
 class Span(NamedTuple):
-    """Rows or columns of a tile. `window` is empty unless the tile has phases."""
+    """Rows or columns of a tile.
+
+    `window` is empty unless the tile has phases. For columns it is then (shift, touched,
+    before_tail, filled): where the row starts, and masks for the vectors that hold any of it, that
+    end within it, and that hold nothing else. For rows that overhang, it marks the last.
+    """
 
     coordinates: Any
     mask: Any
@@ -108,96 +113,6 @@ def column_spans(space: Space, program: tl.tuple, first: tl.tensor, TILE: tl.con
             spans += (((index,), mask, (shift, touched, before_tail, filled)),)
     # Appending to a tuple loses its items' field names, so they get those last.
     return [Span(*span) for span in spans]
-
-
-@triton.jit
-def _offset(coordinates: tl.tuple, strides: tl.tuple, UNITS: tl.tuple) -> tl.tensor:
-    offset = 0
-    for axis in tl.static_range(len(coordinates)):
-        if UNITS[axis] > 0:
-            offset += coordinates[axis] * multiple(strides[axis], UNITS[axis])
-    return offset
-
-
-@triton.jit
-def _tile_pointers(tensor: Operand, rows: Span, columns: Span) -> tl.tensor:
-    start = _offset(rows.coordinates, tensor.row_strides, tensor.ROW_UNITS)
-    if len(columns.window) > 0:
-        BITS: tl.constexpr = tensor.pointer.dtype.element_ty.primitive_bitwidth
-        start = multiple(start - columns.window[0], 128 // BITS)
-    along = _offset(columns.coordinates, tensor.column_strides, tensor.COLUMN_UNITS)
-    return tensor.pointer + start + along
-
-
-@triton.jit
-def load_tile(tensor: Operand, rows: Span, columns: Span, EVICT: tl.constexpr) -> tl.tensor:
-    """Load one chunk of an activation, with zeros outside the rows."""
-    pointers = _tile_pointers(tensor, rows, columns)
-    if len(columns.window) == 0:
-        value = tl.load(pointers, rows.mask & columns.mask, other=0.0, eviction_policy=EVICT)
-    else:
-        # The end vectors reach into the neighbouring rows.
-        _, touched, before_tail, _ = columns.window
-        if len(rows.window) > 0:
-            touched = before_tail | (touched & ~rows.window[0])
-        value = tl.load(pointers, rows.mask & touched, other=0.0, eviction_policy=EVICT)
-        if len(rows.window) > 0:
-            # The last row has no next one, so it reads its tail by the element.
-            tail = rows.window[0] & columns.mask & ~before_tail
-            value = tl.where(tail, tl.load(pointers, tail, other=0.0), value)
-        value = tl.where(columns.mask, value, 0.0)
-    return value.to(tl.float32)
-
-
-@triton.jit
-def store_tile(tensor: Operand, rows: Span, columns: Span, value: tl.tensor, EVICT: tl.constexpr) -> None:
-    """Store one chunk of an activation."""
-    pointers = _tile_pointers(tensor, rows, columns)
-    if len(columns.window) == 0:
-        tl.store(pointers, value, rows.mask & columns.mask, eviction_policy=EVICT)
-    else:
-        _, _, _, filled = columns.window
-        tl.store(pointers, value, rows.mask & filled, eviction_policy=EVICT)
-        tl.store(pointers, value, rows.mask & (columns.mask & ~filled))
-
-
-@triton.jit
-def _parameter_pointers(tensor: Operand, program: tl.tuple, columns: Span) -> tl.tensor:
-    start = _offset(program, tensor.row_strides, tensor.ROW_UNITS)
-    if len(columns.window) > 0:
-        start -= columns.window[0] * tensor.column_strides[0]
-    along = _offset(columns.coordinates, tensor.column_strides, tensor.COLUMN_UNITS)
-    return tensor.pointer + start + along
-
-
-@triton.jit
-def load_parameter(tensor: Operand, program: tl.tuple, columns: Span, TILE: tl.constexpr) -> tl.tensor:
-    """Load one chunk of a tensor that all the program's rows share."""
-    pointers = _parameter_pointers(tensor, program, columns)
-    if TILE.run > 1 and not TILE.strided:
-        # A load of a single row would be spread over the threads in its own way, and Triton would
-        # move whole tiles through shared memory to match it, at 1.4 times the kernel's time.
-        pointers += block_of(0, tl.int32, TILE.rows, TILE)
-    return tl.load(pointers, columns.mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def store_parameter(tensor: Operand, program: tl.tuple, columns: Span, value: tl.tensor) -> None:
-    """Store one chunk of a tensor that all the program's rows share."""
-    tl.store(_parameter_pointers(tensor, program, columns), value, columns.mask)
-
-
-@triton.jit
-def statistic_pointers(tensor: Operand, rows: Span) -> tl.tensor:
-    """Return the addresses of a tensor that holds one value for each row."""
-    return tensor.pointer + _offset(rows.coordinates, tensor.row_strides, tensor.ROW_UNITS)
-
-
-@triton.jit
-def store_statistic(tensor: Operand, rows: Span, value: tl.tensor, mask: tl.tensor) -> None:
-    """Store one value for each row, if the tensor is present."""
-    if tensor is not None:
-        tl.store(statistic_pointers(tensor, rows), value, mask)
 
 
 @triton.jit

@@ -131,13 +131,13 @@ def _whole_shapes(problem: RowProblem, windowed: bool, target: Target) -> list[S
     min_threads = (2 if width > _NARROW_WIDTH else MIN_WAVES) * target.wave
     if windowed:
         # Small programs hide a window's extra work: 1.10 with 4 waves at 4,095, and 1.45 with 8.
-        chunk_counts: tuple[int, ...]
-        width, chunk_counts = width + vector - 1, (5, 3, 1) if width > 1536 else (3, 1)
+        chunk_counts = [5, 3, 1] if width > 1536 else [3, 1]
+        width += vector - 1
     elif problem.narrowest_run == 1:
         # Nothing is loaded ahead, so small threads, and many of them, must hide the latency.
-        vector, chunk_counts = vector // 2, (5, 1)
+        vector, chunk_counts = vector // 2, [5, 1]
     else:
-        chunk_counts = (3, 1)
+        chunk_counts = [3, 1]
     return [row_shape(width, vector, chunks, min_threads, max_threads) for chunks in chunk_counts]
 
 
