@@ -109,7 +109,7 @@ def dense(
     stride = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = stride
-        stride = stride * torch.sym_max(shape[axis], 1)
+        stride = stride if _holds(shape[axis] == 0) else stride * shape[axis]
     return Spec(tuple(shape), tuple(strides), dtype, device)
 
 

@@ -28,6 +28,8 @@ class Launch:
     # The kernel's first argument, whose operands name their tensors, and then all the others.
     _operands: tuple[Any, ...] = dataclasses.field(repr=False)
     _arguments: tuple[Any, ...] = dataclasses.field(repr=False)
+    # Further options for Triton's compiler.
+    _options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
         grid = " x ".join(map(str, self.grid))

@@ -14,12 +14,12 @@ def _sum(partials: Operand, totals: Operand, array: Partials, lanes: tl.tensor) 
     start = tl.program_id(0).to(tl.int64) * array.BLOCK
     if start < size:
         index = start + tl.arange(0, array.BLOCK)
-        total = tl.full((array.DEPTH, array.BLOCK), 0.0, tl.float32)
+        total = tl.full((array.BLOCK,), 0.0, tl.float32)
         for first in range(0, depth, array.DEPTH):
             level = first + tl.arange(0, array.DEPTH).to(tl.int64)[:, None]
             pointers = partials.pointer + level * size + index
-            total += tl.load(pointers, (level < depth) & (index < size), other=0.0)
-        tl.store(totals.pointer + index, tl.sum(total, 0), index < size)
+            total += tl.sum(tl.load(pointers, (level < depth) & (index < size), other=0.0), 0)
+        tl.store(totals.pointer + index, total, index < size)
 
 
 @triton.jit(do_not_specialize=["lanes"])

@@ -149,7 +149,9 @@ def _sum_launch(sums: Mapping[str, _Sum], lanes: int, target: Target) -> Launch:
         arrays.append(Partials(per_lane, fixed, shape.rows, shape.block))
         programs = max(programs, ceil_div(size, shape.block))
     grid, warps = (programs, len(sums)), shape.threads // target.wave
-    return Launch("sum_partials", grid, warps, shape[:2], tuple(operands), (tuple(arrays), lanes))
+    # Without a limit, NVIDIA's assembler may spill to reach an occupancy that this small grid never uses.
+    options = (("maxnreg", 128),) if target.backend == "cuda" else ()
+    return Launch("sum_partials", grid, warps, shape[:2], tuple(operands), (tuple(arrays), lanes), options)
 
 
 def _finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:

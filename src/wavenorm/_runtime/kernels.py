@@ -34,7 +34,7 @@ def load_kernel(name: str) -> Any:
 
 def compile_options(launch: Launch) -> dict[str, Any]:
     """Return a launch's options. Fused multiply-add is named, since Triton's default will change."""
-    return {"num_warps": launch.num_warps, "enable_fp_fusion": True}
+    return {"num_warps": launch.num_warps, "enable_fp_fusion": True, **dict(launch._options)}
 
 
 def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tuple[Any, ...]:

@@ -31,8 +31,9 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
         return Tiling(shape, width, prefetch=shape.threads <= 256)
     shape = _row_forward_shape(problem, target)
     # Loading parameters early hides their latency (1.01 against 1.04 for 2,048 rows of 4,096), but
-    # costs occupancy if there are two or the row is wide (1.15 against 1.02 for LayerNorm at 8,192).
-    return Tiling(shape, width, prefetch="bias" not in problem.tensors and width <= 8192)
+    # costs occupancy with more tensors or a wide row (1.15 against 1.02 for LayerNorm at 8,192).
+    light = width <= 8192 and not {"bias", "residual"} & problem.tensors.keys()
+    return Tiling(shape, width, prefetch=light)
 
 
 def _row_forward_shape(problem: RowProblem, target: Target) -> Shape:
