@@ -41,7 +41,7 @@ def _unpack(problem: tuple[Any, ...]) -> tuple[RowNorm, Request]:
 
 
 def _backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient = None) -> tuple[Gradient, ...]:
-    """Return a gradient or None for each argument of forward.
+    """Return a gradient or None for each argument of `RowNormFunction.forward`.
 
     This runs on autograd's thread, where every line of Python costs several times its usual time.
     """
@@ -55,7 +55,7 @@ def _backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient = None) -> tup
         if type(executable) is Executable:
             return tuple(map(executable.run(dict(zip(BACKWARD_INPUTS, arguments))).get, names))  # noqa: B905
     found = _backward_indirect(arguments, *_unpack(ctx.problem))
-    return *map(found.get, Inputs._fields), *[None] * (len(ctx.needs_input_grad) - _INPUT_COUNT)
+    return *map(found.get, Inputs._fields), None
 
 
 @functools.lru_cache(executables.CACHE_SIZE)
@@ -63,7 +63,7 @@ def _prepare(problem: tuple[Any, ...], *described: Signature) -> tuple[Executabl
     """Return the backward pass, and the name under which it leaves each argument's gradient."""
     norm, request = _unpack(problem)
     names = [request.gradients().get(name, "") for name in Inputs._fields]
-    return executables.backward(norm, request, *described), names + [""] * (len(problem[1]) - _INPUT_COUNT)
+    return executables.backward(norm, request, *described), [*names, ""]
 
 
 def _backward_indirect(
@@ -118,7 +118,8 @@ def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]
 
 
 def _op_backward(ctx: Any, grad_output: Gradient, grad_sum: Gradient, *_: Gradient) -> tuple[Gradient, ...]:
-    return _backward(ctx, grad_output, grad_sum if _unpack(ctx.problem)[1].from_sum else None)
+    gradients = _backward(ctx, grad_output, grad_sum if _unpack(ctx.problem)[1].from_sum else None)
+    return *gradients[:_INPUT_COUNT], *[None] * len(RowNorm._fields)
 
 
 torch.library.register_autograd("wavenorm::row_norm", _op_backward, setup_context=_save_for_op)
