@@ -32,7 +32,8 @@ def multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
+def unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
+    """Return a flat index's coordinate along each axis."""
     coordinates: tl.tuple = ()
     for axis in tl.static_range(len(axes.sizes) - 1):
         size = multiple(axes.sizes[axis], axes.UNIT if axis == 0 else 1)
@@ -42,7 +43,8 @@ def _unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
 
 
 @triton.jit
-def _widen(index: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def widen(index: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Return an index in the type that offsets need."""
     return index.to(tl.int64 if TILE.long_offsets else tl.int32)
 
 
@@ -58,13 +60,13 @@ def locate(space: Space, BACKWARDS: tl.constexpr, TILE: tl.constexpr) -> tl.tupl
     index = tl.program_id(0)
     if BACKWARDS:
         index = tl.num_programs(0) - 1 - index
-    return _unravel(_widen(index, TILE), space.programs)
+    return unravel(widen(index, TILE), space.programs)
 
 
 @triton.jit
 def count_row_tiles(row_count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Return how many values of `tile` cover the rows in `row_span`."""
-    return tl.cdiv(_widen(row_count, TILE), TILE.rows * TILE.phases) * TILE.phases
+    return tl.cdiv(widen(row_count, TILE), TILE.rows * TILE.phases) * TILE.phases
 
 
 @triton.jit
@@ -72,11 +74,11 @@ def row_span(
     space: Space, row_count: tl.tensor, program: tl.tuple, tile: tl.tensor, TILE: tl.constexpr
 ) -> Span:
     """Return the rows of one tile, which lie `TILE.phases` apart."""
-    index = tile // TILE.phases * TILE.rows + _widen(tl.arange(0, TILE.rows), TILE)
+    index = tile // TILE.phases * TILE.rows + widen(tl.arange(0, TILE.rows), TILE)
     index = tl.expand_dims(index * TILE.phases + tile % TILE.phases, TILE.axis)
     mask = index < multiple(row_count, space.rows.UNIT)
     window = (index == row_count - 1,) if TILE.overhang else ()
-    return Span(program + _unravel(index, space.rows), mask, window)
+    return Span(program + unravel(index, space.rows), mask, window)
 
 
 @triton.jit
@@ -96,9 +98,9 @@ def column_spans(space: Space, program: tl.tuple, first: tl.tensor, TILE: tl.con
             # Aligned parameters would otherwise give each thread a longer run of columns, and the
             # activations' accesses would no longer coalesce.
             index = tl.multiple_of(tl.max_contiguous(index, tl.constexpr(TILE.run)), tl.constexpr(TILE.run))
-        index = tl.expand_dims(first + _widen(index, TILE), 1 - TILE.axis)
+        index = tl.expand_dims(first + widen(index, TILE), 1 - TILE.axis)
         if TILE.phases == 1:
-            spans += ((_unravel(index, space.columns), _below(index, width, chunk < TILE.whole_chunks), ()),)
+            spans += ((unravel(index, space.columns), _below(index, width, chunk < TILE.whole_chunks), ()),)
         else:
             # The row fills the window's positions from `shift` to `stop`.
             shift = program[len(program) - 1] % TILE.phases * width % TILE.phases
