@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import wavenorm as wn
-from wavenorm._rows import accuracy, autograd, call, executables
+from wavenorm._accuracy import compare
+from wavenorm._routing import autograd, call, executables
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -55,7 +56,7 @@ def channels_last(tensor):
 
 def assert_accurate(function, *args, grads=None, **kwargs):
     """Hold a call's outputs and gradients to the accuracy rule."""
-    findings = accuracy.compare(function, args, kwargs, grads)
+    findings = compare(function, args, kwargs, grads)
     assert [finding for finding in findings if not finding.passed] == []
 
 

@@ -6,9 +6,10 @@ from support import DEVICE, leaf, run_python
 
 import wavenorm as wn
 from wavenorm import _cli
+from wavenorm._accuracy import compare
 from wavenorm._bench import cases, contenders, report
 from wavenorm._bench.run import Result
-from wavenorm._rows import accuracy, functional
+from wavenorm._rows import functional
 
 
 def test_the_command_checks_a_shape_and_writes_json(tmp_path):
@@ -41,8 +42,8 @@ def test_bad_options(arguments, message, capsys):
 @pytest.fixture
 def wrong_by(monkeypatch):
     """Make the public functions' outputs wrong by a factor."""
-    row_norm = functional.row_norm
-    return lambda factor: monkeypatch.setattr(functional, "row_norm", lambda *call: row_norm(*call) * factor)
+    call = functional.call
+    return lambda factor: monkeypatch.setattr(functional, "call", lambda *given: call(*given) * factor)
 
 
 def test_a_wrong_answer_fails_the_command_and_is_not_timed(wrong_by, capsys):
@@ -56,7 +57,7 @@ def test_a_wrong_answer_fails_the_command_and_is_not_timed(wrong_by, capsys):
 )
 def test_the_accuracy_rule_notices_small_errors(wrong_by, dtype, factor):
     wrong_by(factor)
-    findings = accuracy.compare(wn.layer_norm, (leaf(16, 256, dtype=dtype), 256, leaf(256, dtype=dtype)), {})
+    findings = compare(wn.layer_norm, (leaf(16, 256, dtype=dtype), 256, leaf(256, dtype=dtype)), {})
     assert [finding.name for finding in findings if not finding.passed] == [
         "output",
         "grad_input",

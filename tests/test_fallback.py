@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, channels_last, each_norm, leaf, randn, run_python
 
 import wavenorm as wn
-from wavenorm._rows.functional import bind
+from wavenorm._functions import bind
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 
@@ -85,13 +85,13 @@ def test_disabling_changes_neither_values_nor_strides(options, monkeypatch, requ
 
 
 def test_a_stored_op_runs_where_the_kernels_cannot(monkeypatch, request):
-    inputs, norm = bind(
+    _, inputs, norm = bind(
         wn.add_layer_norm, (leaf(2, 8, 3), leaf(2, 8, 3), 8, leaf(8)), {"dim": 1, "num_groups": 2}
     )
 
     def step():
         results = torch.ops.wavenorm.row_norm(*inputs, *norm)
-        return results, torch.autograd.grad((results[0] * results[1]).sum(), list(inputs.present().values()))
+        return results, torch.autograd.grad((results[0] * results[1]).sum(), inputs[:3])
 
     expected = step()
     monkeypatch.setenv("WAVENORM_DISABLE", "1")

@@ -21,7 +21,8 @@ from support import (
 )
 
 import wavenorm as wn
-from wavenorm._rows import grid
+from wavenorm import _axes
+from wavenorm._routing.family import present
 from wavenorm._rows.norm import Inputs
 from wavenorm._runtime.launch import Executable
 from wavenorm._target import TARGETS, device_target
@@ -161,7 +162,7 @@ def test_every_mix_of_trained_frozen_and_absent(parameters):
         arguments = (wn.add_layer_norm, input, residual, 16, weight, bias)
         assert_accurate(*arguments, input_bias=input_bias)
         backward = wn.plan(*arguments, input_bias=input_bias).backward
-        inputs = Inputs(input, residual, weight, bias, input_bias).present()
+        inputs = present(Inputs._fields, (input, residual, weight, bias, input_bias))
         wanted = {f"grad_{name}" for name, tensor in inputs.items() if tensor.requires_grad}
         assert set(backward._buffers.outputs if backward else ()) <= wanted
 
@@ -219,7 +220,7 @@ def test_a_rows_result_does_not_depend_on_its_batch(norm, shape, normalized, opt
 
 @each_regime
 def test_64_bit_offsets_address_the_same_elements(shape, normalized, options, monkeypatch):
-    monkeypatch.setattr(grid, "_SHORT_OFFSETS", 0)
+    monkeypatch.setattr(_axes, "_SHORT_OFFSETS", 0)
     with planning_for(device_target(DEVICE)):
         assert_accurate(wn.layer_norm, leaf(*shape, dtype=BF16), normalized, leaf(*normalized), **options)
 

@@ -19,7 +19,7 @@ from support import (
 )
 
 import wavenorm as wn
-from wavenorm._rows.reference import ACTIVATIONS
+from wavenorm._activations import ACTIVATIONS
 
 
 @each_add_norm

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import wavenorm as wn
-from wavenorm._rows.functional import bind
+from wavenorm._functions import bind
 
 FORWARD, BACKWARD = torch.ops.wavenorm.row_norm.default, torch.ops.wavenorm.row_norm_backward.default
 
@@ -78,7 +78,7 @@ def test_schemas_stay_as_exported_programs_store_them():
 
 @pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 def test_opcheck(make):
-    inputs, norm = bind(*make())
+    _, inputs, norm = bind(*make())
     assert set(torch.library.opcheck(FORWARD, (*inputs, *norm)).values()) == {"SUCCESS"}
 
     needed = [tensor is not None and tensor.requires_grad for tensor in inputs]
@@ -217,4 +217,4 @@ def test_sizes_that_are_not_python_integers():
 def test_a_default_device_still_launches_directly():
     input = leaf(3, 8)
     with torch.device(DEVICE):
-        assert wn.rms_norm(input, 8).grad_fn.name() == "RowNormFunctionBackward"
+        assert wn.rms_norm(input, 8).grad_fn.name() == "NormFunctionBackward"

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from wavenorm._errors import ArgumentError
+from wavenorm._functions import FUNCTIONS, bind
 from wavenorm._plan import Plan
-from wavenorm._rows.explain import plan_call
-from wavenorm._rows.functional import FUNCTIONS, bind
+from wavenorm._routing.explain import plan_call
 from wavenorm._target import named_target
 
 

@@ -116,3 +116,15 @@ def dense(
 def dense_like(like: Spec, dtype: torch.dtype, memory_format: torch.memory_format) -> Spec:
     """Describe a new tensor of another's shape."""
     return dense(like.shape, dtype, like.device, memory_order(like, memory_format))
+
+
+def stored_like(
+    value: torch.Tensor, input: torch.Tensor, dtype: torch.dtype, memory_format: torch.memory_format
+) -> torch.Tensor:
+    """Return a value as a tensor that is no view, with the strides that a kernel's result would have."""
+    if value.is_nested:
+        return value.to(dtype)
+    if memory_format == torch.contiguous_format:
+        return value.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    spec = dense_like(spec_of(input), dtype, memory_format)
+    return value.new_empty_strided(spec.shape, spec.strides, dtype=dtype).copy_(value)

@@ -45,6 +45,8 @@ class Buffers:
     scratch: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
     # Inputs that the kernels read from a copy with other strides.
     copies: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    # Inputs that the kernels write to.
+    updated: tuple[str, ...] = ()
 
     def spec(self, name: str) -> Spec:
         """Describe a tensor as the kernels see it."""

@@ -9,6 +9,8 @@ import torch
 from wavenorm._errors import ArgumentError
 
 MAX_BLOCK_THREADS = 1024
+# One wave for each scheduler of a compute unit.
+MIN_WAVES = 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from wavenorm._accuracy import compare
 from wavenorm._bench import timing
 from wavenorm._bench.cases import EPS, HOST_CASE, OPS, Case
 from wavenorm._bench.contenders import CONTENDERS
 from wavenorm._explain import plan
-from wavenorm._rows import accuracy
 from wavenorm._rows.functional import rms_norm
 
 
@@ -52,7 +52,7 @@ def check(case: Case, device: torch.device) -> Result:
     function, arguments = OPS[case.op].function, {**case.tensors(device), **case.options()}
     if (reason := plan(function, **arguments).reason) is not None:
         return Result(str(case), [f"no kernel ran: {reason}"])
-    wrong = [finding for finding in accuracy.compare(function, (), arguments) if not finding.passed]
+    wrong = [finding for finding in compare(function, (), arguments) if not finding.passed]
     return Result(
         str(case), [f"{each.name} is off by {each.error:.3g}, over {each.allowed:.3g}" for each in wrong]
     )

@@ -1,15 +1,13 @@
 """The public row norms."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from wavenorm._rows.call import checked, row_norm
-from wavenorm._rows.checks import Options
-from wavenorm._rows.norm import Activation, Inputs, RowNorm
+from wavenorm._activations import Activation
+from wavenorm._routing.call import call
+from wavenorm._rows.family import ROWS
 
 
 def layer_norm(
@@ -57,7 +55,7 @@ def layer_norm(
         True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format,
     )  # fmt: skip
-    return row_norm((input, None, weight, bias, input_bias), options)
+    return call(ROWS, (input, None, weight, bias, input_bias), options)
 
 
 def rms_norm(
@@ -89,7 +87,7 @@ def rms_norm(
         False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format,
     )  # fmt: skip
-    return row_norm((input, None, weight, bias, input_bias), options)
+    return call(ROWS, (input, None, weight, bias, input_bias), options)
 
 
 def add_layer_norm(
@@ -122,7 +120,7 @@ def add_layer_norm(
         True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return row_norm((input, _required(residual), weight, bias, input_bias), options)
+    return call(ROWS, (input, required(residual), weight, bias, input_bias), options)
 
 
 def add_rms_norm(
@@ -155,37 +153,15 @@ def add_rms_norm(
         False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
         activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return row_norm((input, _required(residual), weight, bias, input_bias), options)
-
-
-# Each public function, and whether it centres its rows.
-FUNCTIONS: dict[Callable[..., Any], bool] = {
-    layer_norm: True,
-    rms_norm: False,
-    add_layer_norm: True,
-    add_rms_norm: False,
-}
-
-
-def bind(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Inputs[Tensor], RowNorm]:
-    """Check a call to one of `FUNCTIONS` without making it. Return its tensors and what it computes."""
-    call = inspect.signature(function).bind(*args, **kwargs)
-    call.apply_defaults()
-    if "residual" in call.arguments:
-        _required(call.arguments["residual"])
-    inputs: Inputs[Any] = Inputs(*map(call.arguments.get, Inputs._fields))
-    return inputs, checked(
-        inputs, Options(FUNCTIONS[function], *map(call.arguments.get, Options._fields[1:]))
-    )
+    return call(ROWS, (input, required(residual), weight, bias, input_bias), options)
 
 
 def _hashable(shape: int | Sequence[int]) -> int | Sequence[int]:
     return tuple(shape) if isinstance(shape, list) else shape
 
 
-def _required(residual: Tensor | None) -> Tensor:
+def required(residual: Tensor | None) -> Tensor:
+    """Return the residual of an `add_` function, or raise."""
     if residual is None:
         raise TypeError("residual must be a tensor, but got None; without one, call the plain norm")
     return residual

@@ -1,21 +1,17 @@
 """Turns a problem and its tiling into the arguments of the row kernels."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from wavenorm._axes import UNIT, flat_index, needs_long_offsets
+from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Axes, Operand, Space, Steps, Tile
 from wavenorm._plan import Launch, dtype_name
-from wavenorm._rows.problem import STATISTICS, Axis, RowProblem
-from wavenorm._rows.tiles.shapes import Tiling, ceil_div
+from wavenorm._rows.problem import STATISTICS, RowProblem
+from wavenorm._rows.tiles.shapes import Tiling
 from wavenorm._target import Target
-
-# Half of int32's range, since masked lanes and prefetches index past the end.
-_SHORT_OFFSETS = 2**30
-# The longest vector: eight 16-bit values.
-_UNIT = 8
 
 
 class Grid:
@@ -54,8 +50,8 @@ class Grid:
         problem, norm, shape = self.problem, self.problem.norm, self.tiling.shape
         space = Space(
             programs=Axes((self.segments, *(axis.size for axis in problem.parts), 1), 1),
-            rows=_axes(problem.rows, fast=problem.strided),
-            columns=_axes(problem.columns, fast=not problem.strided),
+            rows=flat_index(problem.rows, vectorized=problem.strided),
+            columns=flat_index(problem.columns, vectorized=not problem.strided),
             width=problem.width,
             segment_width=self.tiling.segment_width,
         )
@@ -69,7 +65,7 @@ class Grid:
         rows = tuple(axis.strides[like] * spacing for axis in self.problem.rows)
         columns = tuple(axis.strides[like] for axis in self.problem.columns)
         # Statistics are small, and units for them would compile a kernel for each size of batch.
-        unit = 1 if like in STATISTICS else _UNIT
+        unit = 1 if like in STATISTICS else UNIT
         program_units = tuple(math.gcd(stride, unit) if stride else 0 for stride in program)
         row_units = tuple(math.gcd(stride, unit) for stride in rows)
         column_units = tuple(math.gcd(stride, unit) for stride in columns)
@@ -79,7 +75,6 @@ class Grid:
         problem, tiling, shape = self.problem, self.tiling, self.tiling.shape
         last_tile = (self._span - 1) // shape.columns * shape.columns
         windowed = tiling.phases > 1
-        reach = max(max(spec.extent, spec.numel) for spec in problem.tensors.values())
         return Tile(
             shape.rows,
             shape.block,
@@ -90,13 +85,9 @@ class Grid:
             run=problem.vector if windowed else problem.widest_run,
             phases=tiling.phases,
             overhang=windowed and problem.row_count % tiling.phases != 0,
-            long_offsets=reach >= _SHORT_OFFSETS,
+            long_offsets=needs_long_offsets(problem.tensors.values()),
             looped=min(tiling.segment_width, problem.width) > shape.columns,
             stages=tiling.stages,
             prefetch=tiling.prefetch,
             reread=tiling.reread,
         )
-
-
-def _axes(axes: Sequence[Axis], fast: bool) -> Axes:
-    return Axes((*(axis.size for axis in axes[:-1]), 1), math.gcd(axes[0].size, _UNIT) if fast else 1)

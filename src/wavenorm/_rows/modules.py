@@ -7,33 +7,23 @@ from typing import Any
 
 import torch
 
+from wavenorm._activations import Activation
 from wavenorm._layout import dense
-from wavenorm._rows.call import row_norm
+from wavenorm._module import FusedModule
+from wavenorm._routing.call import call
 from wavenorm._rows.checks import Options, resolve
-from wavenorm._rows.norm import Activation, Inputs
-
-_OPTIONS = (
-    "dim",
-    "num_groups",
-    "round_before_weight",
-    "weight_offset",
-    "activation",
-    "out_dtype",
-    "memory_format",
-)
+from wavenorm._rows.family import ROWS
+from wavenorm._rows.norm import Inputs
 
 
-class _RowModule(torch.nn.Module):
+class _RowModule(FusedModule):
     """What the two modules add to torch's."""
 
-    # Defaults live on the class, so a module that was pickled before an option existed still runs.
+    _OPTIONS = ("dim", "num_groups", "round_before_weight", "weight_offset", *FusedModule._OPTIONS)
     dim: int | None = None
     num_groups: int = 1
     round_before_weight: bool | torch.dtype = False
     weight_offset: float = 0.0
-    activation: Activation | None = None
-    out_dtype: torch.dtype | None = None
-    memory_format: torch.memory_format | None = None
 
     _centred: bool
     normalized_shape: tuple[int, ...]
@@ -41,7 +31,7 @@ class _RowModule(torch.nn.Module):
     weight: Any
 
     def _configure(self, *values: Any) -> None:
-        for name, value in zip(_OPTIONS, values, strict=True):
+        for name, value in zip(self._OPTIONS, values, strict=True):
             setattr(self, name, value)
         # NumPy's scalars would reach torch.compile as tensors.
         self.normalized_shape = tuple(map(operator.index, self.normalized_shape))
@@ -63,21 +53,6 @@ class _RowModule(torch.nn.Module):
             self.memory_format,
         )  # fmt: skip
 
-    def _changed(self) -> list[str]:
-        return [name for name in _OPTIONS if getattr(self, name) != getattr(_RowModule, name)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # `torch.save` cannot pickle a memory format, so it goes by its name.
-        state: dict[str, Any] = super().__getstate__()
-        return {
-            **state,
-            "memory_format": self.memory_format and str(self.memory_format).removeprefix("torch."),
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        name = state.get("memory_format")
-        super().__setstate__({**state, "memory_format": name and getattr(torch, name)})
-
     def reset_parameters(self) -> None:
         """Start from a scale of one, whatever `weight_offset` is, and a shift of zero."""
         super().reset_parameters()  # type: ignore[misc]
@@ -86,14 +61,8 @@ class _RowModule(torch.nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Normalize `input`."""
-        return row_norm(
-            (input, None, self.weight, self.bias if self._centred else None, None), self._options()
-        )
-
-    def extra_repr(self) -> str:
-        """Add the options that are set to torch's description."""
-        return ", ".join(
-            [super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in self._changed())]
+        return call(
+            ROWS, (input, None, self.weight, self.bias if self._centred else None, None), self._options()
         )
 
 

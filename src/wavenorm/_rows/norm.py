@@ -1,10 +1,8 @@
 """One row norm as values: its tensors, and its options once they are checked."""
 
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
-
-Activation = Literal["relu", "relu6", "leaky_relu", "silu", "sigmoid", "gelu", "gelu_tanh"]
 
 _T = TypeVar("_T")
 
@@ -17,10 +15,6 @@ class Inputs(NamedTuple, Generic[_T]):
     weight: _T | None
     bias: _T | None
     input_bias: _T | None
-
-    def present(self) -> dict[str, _T]:
-        """Return those that were given, by name."""
-        return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
 
 
 PARAMETERS = ("weight", "bias", "input_bias")
@@ -63,7 +57,3 @@ class Request(NamedTuple):
         if "input" in names and "residual" in names and self.input_dtype == self.residual_dtype:
             names["residual"] = names["input"]
         return names
-
-
-# The tensors that backward reads, in the order of its op's arguments.
-BACKWARD_INPUTS = ("grad_output", "grad_sum", "input", "weight", "bias", "input_bias", "mean", "rstd")

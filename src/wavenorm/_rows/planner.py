@@ -1,20 +1,19 @@
 """Turns a row norm and a target into launches and buffers. Nothing here touches a device."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand, Partials
-from wavenorm._layout import Spec, dense
+from wavenorm._integers import pow2
+from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand
+from wavenorm._layout import Spec
 from wavenorm._plan import Buffers, Launch, Plan
+from wavenorm._planning import Sum, finish, floats, partial, sum_launch, without
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
 from wavenorm._rows.norm import Request, RowNorm
-from wavenorm._rows.problem import PARAMETER_GRADIENTS, STATISTICS, RowProblem, describe
+from wavenorm._rows.problem import PARAMETER_GRADIENTS, STATISTICS, describe
 from wavenorm._rows.tiles.backward import backward_tiling
 from wavenorm._rows.tiles.forward import forward_tiling
-from wavenorm._rows.tiles.shapes import ceil_div, pow2, sum_shape
 from wavenorm._target import Target
 
 # One program loops over this many tiles in the time that a launch to sum partial gradients takes.
@@ -40,19 +39,19 @@ def plan_forward(norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, ta
     if grid.segments == 1:
         launches = [launch(operands)]
     else:
-        measuring = _without(operands, "weight", "bias", "output", *STATISTICS)
+        measuring = without(operands, "weight", "bias", "output", *STATISTICS)
         applying = dict(operands)
         if "sum" in operands:
-            applying = {**_without(operands, "input_bias", "residual", "sum"), "input": operands["sum"]}
+            applying = {**without(operands, "input_bias", "residual", "sum"), "input": operands["sum"]}
         for name in ("partial_mean", "partial_squares") if norm.centred else ("partial_squares",):
-            scratch[name] = _floats(problem, problem.tensors["rstd"].numel * grid.segments)
+            scratch[name] = floats(problem.tensors["rstd"].numel * grid.segments, problem.tensors["input"])
             measuring[name] = grid.operand("rstd", name, spacing=grid.segments, segment=1)
             applying[name] = grid.operand("rstd", name, spacing=grid.segments)
         launches = [
             launch(measuring, apply=False),
             launch(applying, measure=False, segment_slots=pow2(grid.segments)),
         ]
-    return _finish(target, launches, Buffers(inputs, outputs, scratch, copies))
+    return finish(target, launches, Buffers(inputs, outputs, scratch, copies))
 
 
 def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:
@@ -61,22 +60,14 @@ def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, t
     if inputs["input"].numel == 0:
         return Plan(target.name, _buffers=Buffers(inputs, outputs))
     # The bias matters only as part of the activation's argument.
-    read = dict(inputs) if norm.activation else _without(inputs, "bias")
+    read = dict(inputs) if norm.activation else without(inputs, "bias")
     if request.from_sum:
-        read = _without(read, "input_bias")
+        read = without(read, "input_bias")
     copies = parameter_copies(norm, read)
     problem = describe(norm, {**read, **copies, **outputs})
     grid = Grid(problem, backward_tiling(problem, target), target)
     launches, scratch = _backward_launches(grid, list(outputs), target)
-    return _finish(target, launches, Buffers(inputs, outputs, scratch, copies))
-
-
-class _Sum(NamedTuple):
-    """`lanes * per_lane + fixed` partial results of `size` values each."""
-
-    size: int
-    per_lane: int = 0
-    fixed: int = 0
+    return finish(target, launches, Buffers(inputs, outputs, scratch, copies))
 
 
 def _backward_launches(
@@ -88,36 +79,36 @@ def _backward_launches(
     lanes = _backward_lanes(grid, len(summed), target)
     operands = {name: grid.operand(name) for name in problem.tensors}
     scratch: dict[str, Spec] = {}
-    sums: dict[str, _Sum] = {}
+    sums: dict[str, Sum] = {}
     for name in summed:
-        operand, repeats = grid.partial_gradient(name, _partial(name))
+        operand, repeats = grid.partial_gradient(name, partial(name))
         if lanes * repeats > 1:
             operands[name] = operand
-            sums[name] = _Sum(problem.tensors[name].numel, per_lane=repeats)
+            sums[name] = Sum(problem.tensors[name].numel, per_lane=repeats)
 
     def launch(operands: Mapping[str, Operand], **mode: Any) -> list[Launch]:
         """Launch the kernel, and then sum whatever it leaves in parts."""
         arguments = (lanes, problem.norm.weight_offset or None)
         first = grid.launch("row_backward", BackwardTensors(**operands), lanes, arguments, **mode)
-        left = {name: sums[name] for name, operand in operands.items() if operand.pointer == _partial(name)}
+        left = {name: sums[name] for name, operand in operands.items() if operand.pointer == partial(name)}
         for name, (size, per_lane, fixed) in left.items():
-            scratch[_partial(name)] = _floats(problem, (lanes * per_lane + fixed) * size)
-        return [first, _sum_launch(left, lanes, target)] if left else [first]
+            scratch[partial(name)] = floats((lanes * per_lane + fixed) * size, problem.tensors["input"])
+        return [first, sum_launch(left, lanes, target)] if left else [first]
 
     # Only the gradients of the sum's terms need sums over whole rows.
     terms = [name for name in gradients if name not in ("grad_weight", "grad_bias")]
-    measuring = _without(operands, "grad_sum", *terms)
+    measuring = without(operands, "grad_sum", *terms)
     if not terms:
         return launch(measuring, apply=False), scratch
     if grid.segments == 1:
         return launch(operands), scratch
 
-    applying = _without(operands, "grad_weight", "grad_bias")
+    applying = without(operands, "grad_weight", "grad_bias")
     count = problem.tensors["rstd"].numel
     for name in ("drift", "stretch") if problem.norm.centred else ("stretch",):
-        scratch[name] = _floats(problem, count)
-        sums[name] = _Sum(count, fixed=grid.segments)
-        measuring[name] = grid.operand("rstd", _partial(name), segment=count)
+        scratch[name] = floats(count, problem.tensors["input"])
+        sums[name] = Sum(count, fixed=grid.segments)
+        measuring[name] = grid.operand("rstd", partial(name), segment=count)
         applying[name] = grid.operand("rstd", name)
     return launch(measuring, apply=False) + launch(applying, measure=False), scratch
 
@@ -137,41 +128,3 @@ def _backward_lanes(grid: Grid, summed: int, target: Target) -> int:
         lanes = min(lanes, problem.row_count * problem.tensors["input"].dtype.itemsize // (2 * 4 * summed))
     # A lane's tiles lie `lanes` apart, and must all have one phase.
     return max(lanes - lanes % phases, phases)
-
-
-def _sum_launch(sums: Mapping[str, _Sum], lanes: int, target: Target) -> Launch:
-    """Sum each name's partial results into the tensor of that name."""
-    operands, arrays, programs = [], [], 0
-    for name, (size, per_lane, fixed) in sums.items():
-        shape = sum_shape(lanes * per_lane + fixed, target)
-        unit = 1 if size % 4 else 4
-        operands += [Operand(pointer, (size,), (1,), (unit,), (1,)) for pointer in (_partial(name), name)]
-        arrays.append(Partials(per_lane, fixed, shape.rows, shape.block))
-        programs = max(programs, ceil_div(size, shape.block))
-    grid, warps = (programs, len(sums)), shape.threads // target.wave
-    # Without a limit, NVIDIA's assembler may spill to reach an occupancy that this small grid never uses.
-    options = (("maxnreg", 128),) if target.backend == "cuda" else ()
-    return Launch("sum_partials", grid, warps, shape[:2], tuple(operands), (tuple(arrays), lanes), options)
-
-
-def _finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:
-    for launch in launches:
-        limit = target.max_programs(launch.num_warps)
-        if launch.grid[0] > limit:
-            return Plan(
-                target.name,
-                f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}",
-            )
-    return Plan(target.name, None, tuple(launches), _buffers=buffers)
-
-
-def _partial(name: str) -> str:
-    return f"partial_{name}"
-
-
-def _floats(problem: RowProblem, count: int) -> Spec:
-    return dense((count,), torch.float32, problem.tensors["input"].device)
-
-
-def _without(table: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if name not in names}

@@ -4,21 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from wavenorm._axes import Axis, merge, run_length
 from wavenorm._layout import VECTOR_BYTES, Spec
 from wavenorm._rows.norm import PARAMETERS, RowNorm
 
 STATISTICS = ("mean", "rstd")
 PARAMETER_GRADIENTS = tuple(f"grad_{name}" for name in PARAMETERS)
 _PER_COLUMN = PARAMETERS + PARAMETER_GRADIENTS
-
-
-class Axis(NamedTuple):
-    """An axis, and each tensor's stride along it."""
-
-    size: int
-    strides: Mapping[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +82,8 @@ class RowProblem:
             fast = self.rows[0] if self.strided and self.columns[0].strides[name] != 1 else self.columns[0]
             if fast.strides[name] == 0:
                 continue
-            others = [
-                axis.strides[name] for axis in (*self.parts, *self.rows, *self.columns) if axis is not fast
-            ]
-            dense = fast.strides[name] == 1 and self.tensors[name].aligned
-            runs.append(math.gcd(self.vector, fast.size, *others) if dense else 1)
+            axes = (*self.parts, *self.rows, *self.columns)
+            runs.append(run_length(name, self.tensors[name], fast, axes, self.vector))
         return runs
 
     @property
@@ -120,10 +110,10 @@ def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
     parts = [axis for axis in others if axis.size > 1 and any(axis.strides[name] for name in per_column)]
     rows = [axis for axis in others if all(axis is not part for part in parts)]
 
-    merged_columns = _merge(columns) or [columns[-1]]
+    merged_columns = merge(columns) or [columns[-1]]
     # A lone row keeps the stride that it would have among many. So it compiles to the same code,
     # which sums in the same order.
-    merged_rows = _merge(rows) or [_lone_row(axes, norm)]
+    merged_rows = merge(rows) or [_lone_row(axes, norm)]
     across = [
         axis
         for name in _activations(tensors)
@@ -133,7 +123,7 @@ def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
     ]
     merged_rows.sort(key=lambda axis: not (across and axis is across[0]))
     return RowProblem(
-        norm, tensors, tuple(_merge(parts)), tuple(merged_rows), tuple(merged_columns), bool(across)
+        norm, tensors, tuple(merge(parts)), tuple(merged_rows), tuple(merged_columns), bool(across)
     )
 
 
@@ -168,18 +158,3 @@ def _lone_row(axes: Sequence[Axis], norm: RowNorm) -> Axis:
     return Axis(
         1, {name: 0 if name in STATISTICS + _PER_COLUMN else max(nearest[name], width) for name in nearest}
     )
-
-
-def _merge(axes: Sequence[Axis]) -> list[Axis]:
-    """Sort axes by the input's memory, fastest first, and join those that every tensor lets join."""
-    merged: list[Axis] = []
-    for axis in reversed(sorted(axes, key=lambda axis: -(axis.strides["input"] or math.inf))):  # noqa: C413
-        if axis.size == 1:
-            continue
-        if merged and all(
-            axis.strides[name] == stride * merged[-1].size for name, stride in merged[-1].strides.items()
-        ):
-            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
-        else:
-            merged.append(axis)
-    return merged

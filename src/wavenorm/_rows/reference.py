@@ -1,26 +1,17 @@
 """Row norms in plain PyTorch: their definition, and what runs where no kernel does."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
 
-from wavenorm._layout import dense_like, spec_of
+from wavenorm._activations import ACTIVATIONS
+from wavenorm._layout import stored_like
 from wavenorm._rows.norm import Inputs, Request, RowNorm
 
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "leaky_relu": F.leaky_relu,
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
 
-
-def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor, torch.Tensor | None]:
+def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
     """Return the output, and the residual sum if there is a residual."""
     compute = _compute_dtype(inputs, norm)
     h = summed(inputs, norm)
@@ -34,8 +25,10 @@ def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> tuple[torch.Tensor,
     if norm.activation is not None:
         y = ACTIVATIONS[norm.activation](y)
 
-    output = _store(y, norm.out_dtype, inputs.input, norm)
-    return output, None if inputs.residual is None else _store(h, norm.sum_dtype, inputs.input, norm)
+    results = {"output": stored_like(y, inputs.input, norm.out_dtype, norm.memory_format)}
+    if inputs.residual is not None:
+        results["sum"] = stored_like(h, inputs.input, norm.sum_dtype, norm.memory_format)
+    return results
 
 
 def statistics(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
@@ -60,9 +53,9 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
             views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
             views["input"] = views["input"].to(torch.promote_types(views["input"].dtype, torch.float32))
             input_bias = None if request.from_sum else views.get("input_bias")
-            output, _ = row_norm(
+            output = row_norm(
                 Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm
-            )
+            )["output"]
             sources = [views[name] for name in leaves]
             grads = torch.autograd.grad(output, sources, saved["grad_output"], create_graph=create_graph)
         found = dict(zip(leaves, grads, strict=True))
@@ -120,13 +113,3 @@ def _normalize(h: torch.Tensor, norm: RowNorm) -> torch.Tensor:
         return normalize(h, shape, eps=norm.eps)
     axes, last = tuple(range(norm.start, norm.stop)), tuple(range(-len(shape), 0))
     return normalize(h.movedim(axes, last), shape, eps=norm.eps).movedim(last, axes)
-
-
-def _store(value: torch.Tensor, dtype: torch.dtype, input: torch.Tensor, norm: RowNorm) -> torch.Tensor:
-    """Return a tensor that is no view, with the strides that the kernels' result would have."""
-    if value.is_nested:
-        return value.to(dtype)
-    if norm.memory_format == torch.contiguous_format:
-        return value.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    spec = dense_like(spec_of(input), dtype, norm.memory_format)
-    return value.new_empty_strided(spec.shape, spec.strides, dtype=dtype).copy_(value)

@@ -116,4 +116,4 @@ def report_fallback(reason: str, device_type: str) -> None:
         raise FallbackError(f"WAVENORM_STRICT is set and no kernel covers this call: {reason}")
     if device_type != "cpu" and reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"wavenorm is running plain PyTorch: {reason}", FallbackWarning, stacklevel=5)
+        warnings.warn(f"wavenorm is running plain PyTorch: {reason}", FallbackWarning, stacklevel=6)

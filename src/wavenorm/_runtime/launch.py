@@ -72,6 +72,7 @@ class Executable:
             (name, _allocator(spec, zeroed=not plan.launches))
             for name, spec in {**buffers.outputs, **buffers.scratch}.items()
         )
+        self._updated = buffers.updated
         self._launchers = tuple(map(_Launcher, plan.launches))
         self._device = buffers.inputs["input"].device.index
 
@@ -88,4 +89,6 @@ class Executable:
         stream = 0 if device is None else _C._cuda_getCurrentRawStream(device)
         for launcher in self._launchers:
             launcher.run(tensors, stream)
+        if self._updated:
+            _C._increment_version([tensors[name] for name in self._updated])
         return tensors

@@ -2,18 +2,11 @@
 
 from typing import NamedTuple
 
+from wavenorm._integers import pow2_below
 from wavenorm._rows.norm import PARAMETERS
 from wavenorm._rows.problem import PARAMETER_GRADIENTS, RowProblem
-from wavenorm._rows.tiles.shapes import (
-    MIN_WAVES,
-    Shape,
-    Tiling,
-    pow2_below,
-    row_shape,
-    segment_shape,
-    strided_shape,
-)
-from wavenorm._target import Target
+from wavenorm._rows.tiles.shapes import Shape, Tiling, row_shape, segment_shape, strided_shape
+from wavenorm._target import MIN_WAVES, Target
 
 _THREAD_REGISTERS = 255
 _NARROW_WIDTH = 256

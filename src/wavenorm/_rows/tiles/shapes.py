@@ -3,10 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+from wavenorm._integers import ceil_div, pow2
 from wavenorm._rows.problem import RowProblem
-from wavenorm._target import Target
-
-MIN_WAVES = 4
+from wavenorm._target import MIN_WAVES, Target
 
 
 class Shape(NamedTuple):
@@ -41,20 +40,6 @@ class Tiling:
     programs_per_unit: int = 1
 
 
-def ceil_div(a: int, b: int) -> int:
-    """Divide, rounding up."""
-    return -(-a // b)
-
-
-def pow2(number: int) -> int:
-    """Round up to a power of two."""
-    return 1 << (number - 1).bit_length()
-
-
-def pow2_below(number: float) -> int:
-    return 1 << max(int(number).bit_length() - 1, 0)
-
-
 def row_shape(width: int, vector: int, max_chunks: int, min_threads: int, max_threads: int) -> Shape:
     """Hold whole rows, with `vector` values for each thread in each chunk.
 
@@ -87,9 +72,3 @@ def segment_shape(problem: RowProblem, chunks: int, target: Target) -> Shape:
         return Shape(rows, threads * problem.vector // rows, chunks, threads)
     threads = 2 * MIN_WAVES * target.wave
     return Shape(1, threads * problem.vector, chunks, threads)
-
-
-def sum_shape(depth: int, target: Target) -> Shape:
-    """Tile the sum of partial results. Latency sets its time, so each thread loads its share at once."""
-    threads = MIN_WAVES * target.wave
-    return Shape(8, 4 * threads, 1, threads) if depth <= 32 else Shape(2 * threads, 16, 1, threads)

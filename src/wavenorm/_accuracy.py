@@ -1,0 +1,114 @@
+"""The one accuracy rule, which the tests and `wavenorm bench` both apply.
+
+Against float64, a result's largest error may be 1.5 times that of plain PyTorch in the same dtypes
+on the same device, plus a floor for float32 arithmetic. docs/numerics.md explains the floor.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from wavenorm._activations import KINKS
+from wavenorm._functions import bind
+from wavenorm._magnitudes import largest
+from wavenorm._routing.family import Family, Inputs, Norm, present
+from wavenorm._rows import accuracy as rows
+from wavenorm._rows.family import ROWS
+
+_SLACK = 1.5
+_FLOOR = 2 * torch.finfo(torch.float32).eps
+# Each has `in_float64` and `term_sizes`.
+_FAMILY_RULES: dict[Family, Any] = {ROWS: rows}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The largest error in one result, and the most that the rule allows."""
+
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether the error is allowed. A NaN is not."""
+        return self.error <= self.allowed
+
+
+def compare(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    grads: Sequence[torch.Tensor] | None = None,
+) -> list[Finding]:
+    """Make a call, and judge its outputs, the buffers that it updates and each required gradient.
+
+    Args:
+        function: A public norm.
+        args: Its arguments.
+        kwargs: Its keyword arguments.
+        grads: The gradients of its outputs. By default they are random.
+    """
+    family, inputs, norm = bind(function, args, kwargs)
+    rules = _FAMILY_RULES[family]
+    updated = present(family.updated, [getattr(inputs, name) for name in family.updated])
+    before = inputs._replace(**{name: buffer.clone() for name, buffer in updated.items()})
+    wide, wide_norm = rules.in_float64(before, norm)
+    for tensor, original in zip(wide, inputs, strict=True):
+        if original is not None:
+            tensor.requires_grad_(original.requires_grad)
+
+    outputs = _as_tuple(function(*args, **kwargs))
+    grads = [torch.randn_like(output) for output in outputs] if grads is None else grads
+    floors = {name: _FLOOR * size for name, size in rules.term_sizes(before, norm, grads).items()}
+    grads = [_clear_of_kinks(grads[0], family, wide, wide_norm, floors["output"]), *grads[1:]]
+    actual = _results(family, inputs, outputs, grads)
+    plain = _results(family, before, _reference(family, before, norm), grads)
+    exact = _results(family, wide, _reference(family, wide, wide_norm), grads)
+
+    def error(results: Mapping[str, torch.Tensor], name: str) -> float:
+        return largest(results[name].double() - exact[name])
+
+    return [Finding(name, error(actual, name), _SLACK * error(plain, name) + floors[name]) for name in exact]
+
+
+def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _reference(family: Family, inputs: Inputs, norm: Norm) -> tuple[torch.Tensor, ...]:
+    results = family.reference(inputs, norm)
+    if family.track is not None:
+        family.track(inputs, norm, results)
+    return _as_tuple(family.result({**inputs._asdict(), **results}))
+
+
+@torch.no_grad()
+def _clear_of_kinks(
+    grad: torch.Tensor, family: Family, wide: Inputs, norm: Norm, floor: float
+) -> torch.Tensor:
+    """Zero a gradient wherever an allowed error could put the activation on its other slope."""
+    for kink in KINKS.get(norm.activation, ()):
+        near = (family.reference(wide, norm._replace(activation=None))["output"] - kink).abs() <= floor
+        grad = grad.masked_fill(near, 0) if near.any() else grad
+    return grad
+
+
+def _results(
+    family: Family, inputs: Inputs, outputs: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    tensors = present(inputs._fields, inputs)
+    results = {name: output.detach() for name, output in zip(family.outputs, outputs, strict=False)}
+    results |= {name: tensors[name] for name in family.updated if name in tensors}
+    leaves = {f"grad_{name}": tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    if leaves:
+        pairs = [
+            (output, grad.to(output.dtype))
+            for output, grad in zip(outputs, grads, strict=True)
+            if output.requires_grad
+        ]
+        roots, given = zip(*pairs, strict=True)
+        results.update(zip(leaves, torch.autograd.grad(roots, list(leaves.values()), given), strict=True))
+    return results

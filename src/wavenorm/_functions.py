@@ -1,0 +1,33 @@
+"""The table of public norms, for code that takes any of them as an argument."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from wavenorm._routing.call import checked
+from wavenorm._routing.family import Family, Inputs, Norm
+from wavenorm._rows import functional as rows
+from wavenorm._rows.family import ROWS
+
+# Each function's family, and the first of that family's options, which its name implies.
+FUNCTIONS: dict[Callable[..., Any], tuple[Family, Any]] = {
+    rows.layer_norm: (ROWS, True),
+    rows.rms_norm: (ROWS, False),
+    rows.add_layer_norm: (ROWS, True),
+    rows.add_rms_norm: (ROWS, False),
+}
+
+
+def bind(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Family, Inputs, Norm]:
+    """Check a call to one of `FUNCTIONS` without making it. Return its tensors and what it computes."""
+    family, kind = FUNCTIONS[function]
+    call = inspect.signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    arguments = call.arguments
+    if "residual" in arguments:
+        rows.required(arguments["residual"])
+    inputs = family.inputs(*map(arguments.get, family.inputs._fields))
+    options = family.options(kind, *map(arguments.get, family.options._fields[1:]))
+    return family, inputs, checked(family, inputs, options)

@@ -1,0 +1,8 @@
+"""How large a tensor's values are, for the accuracy rule."""
+
+import torch
+
+
+def largest(tensor: torch.Tensor | None) -> float:
+    """Return the largest magnitude in a tensor, or 0 if it is empty or absent."""
+    return tensor.abs().max().item() if tensor is not None and tensor.numel() else 0.0

@@ -1,0 +1,72 @@
+"""Steps that every planner takes: scratch tensors, sums of partial results, and the grid's limit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from wavenorm._integers import ceil_div
+from wavenorm._kernels.arguments import Operand, Partials
+from wavenorm._layout import Spec, dense
+from wavenorm._plan import Buffers, Launch, Plan
+from wavenorm._target import MIN_WAVES, Target
+
+
+class Sum(NamedTuple):
+    """`lanes * per_lane + fixed` partial results of `size` values each."""
+
+    size: int
+    per_lane: int = 0
+    fixed: int = 0
+
+
+def partial(name: str) -> str:
+    """Name the scratch tensor whose sum is the tensor `name`."""
+    return f"partial_{name}"
+
+
+def floats(count: int, like: Spec) -> Spec:
+    """Describe a scratch tensor on another's device."""
+    return dense((count,), torch.float32, like.device)
+
+
+def without(table: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """Return a table less some names."""
+    return {name: value for name, value in table.items() if name not in names}
+
+
+def sum_launch(sums: Mapping[str, Sum], lanes: int, target: Target) -> Launch:
+    """Sum each name's partial results into the tensor of that name."""
+    operands, arrays, programs = [], [], 0
+    threads = MIN_WAVES * target.wave
+    for name, (size, per_lane, fixed) in sums.items():
+        # Latency sets this kernel's time, so each thread loads its share at once.
+        tile = (8, 4 * threads) if lanes * per_lane + fixed <= 32 else (2 * threads, 16)
+        unit = 1 if size % 4 else 4
+        operands += [Operand(pointer, (size,), (1,), (unit,), (1,)) for pointer in (partial(name), name)]
+        arrays.append(Partials(per_lane, fixed, *tile))
+        programs = max(programs, ceil_div(size, tile[1]))
+    grid, arguments = (programs, len(sums)), (tuple(arrays), lanes)
+    return Launch(
+        "sum_partials", grid, MIN_WAVES, tile, tuple(operands), arguments, register_limit(128, target)
+    )
+
+
+def register_limit(registers: int, target: Target) -> tuple[tuple[str, int], ...]:
+    """Return launch options that give a thread that many registers.
+
+    Without a limit, NVIDIA's assembler may spill to reach an occupancy that a grid never uses.
+    """
+    return (("maxnreg", registers),) if target.backend == "cuda" else ()
+
+
+def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:
+    """Return the plan, or a refusal if a grid is too large for the target."""
+    for launch in launches:
+        limit = target.max_programs(launch.num_warps)
+        if launch.grid[0] > limit:
+            return Plan(
+                target.name,
+                f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}",
+            )
+    return Plan(target.name, None, tuple(launches), _buffers=buffers)

@@ -1,0 +1,114 @@
+"""Routes a call to the kernels, the traced op or the reference.
+
+`call` runs on every eager call, where a NamedTuple or a comprehension shows in the host time. So
+it takes bare tuples, with the fields of the family's `inputs` and `options`.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.fx
+from torch import _C
+
+from wavenorm._errors import ArgumentError
+from wavenorm._layout import Signature, Spec, signatures
+from wavenorm._routing import autograd, executables, ops
+from wavenorm._routing.family import Family, Inputs, Norm, Options
+from wavenorm._runtime import dispatch
+from wavenorm._runtime.launch import Executable
+
+_FAMILIES: dict[str, Family] = {}
+
+
+def register(family: Family, forward_schema: str, backward_schema: str) -> None:
+    """Define a family's two ops and their autograd."""
+    ops.define(family, forward_schema, backward_schema)
+    autograd.attach(family)
+    _FAMILIES[family.name] = family
+
+
+def call(family: Family, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """Compute a norm, and return what its public function does."""
+    if not dispatch.direct(inputs):
+        return _call_indirect(family, family.inputs(*inputs), family.options(*options))
+
+    try:
+        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs)
+        autocast = _C._is_any_autocast_enabled() and _autocasts(family, options, inputs[0].device)
+        norm, executable = _prepare(family, options, autocast, training, *signatures(inputs))
+    except (AttributeError, TypeError, RuntimeError):
+        # A bad argument, an option that cannot be hashed, or a tensor that has no strides.
+        executable = None
+    if type(executable) is not Executable:
+        return _call_indirect(family, family.inputs(*inputs), family.options(*options))
+
+    tensors = dict(zip(family.inputs._fields, inputs))  # noqa: B905
+    if training:
+        return autograd.apply(*inputs, (family, norm, executable, tensors))
+    return family.result(executable.run(tensors))
+
+
+def checked(family: Family, inputs: Inputs, options: Options) -> Norm:
+    """Return what a call computes here and now, or raise."""
+    for name, value in zip(inputs._fields, inputs, strict=True):
+        if not isinstance(value, torch.Tensor) and (value is not None or name == "input"):
+            raise TypeError(f"{name} must be a tensor, but got {type(value).__name__}")
+    if _is_ragged(inputs.input):
+        raise ArgumentError("input must have one shape here, but it is a strided nested tensor")
+    return family.resolve(options, inputs, _autocasts(family, options, inputs.input.device))
+
+
+def _autocasts(family: Family, options: tuple[Any, ...], device: torch.device) -> bool:
+    """Return whether torch's own norm would give float32 here, under autocast."""
+    return dispatch.autocasts_to_float32(family.autocast_op(options[0]), device)
+
+
+@functools.lru_cache(executables.CACHE_SIZE)
+def _prepare(
+    family: Family, options: tuple[Any, ...], autocast: bool, training: bool, *described: Signature
+) -> tuple[Norm, Executable | str]:
+    """Check and plan. Both depend on these arguments alone, so a repeated call skips them."""
+    if any(isinstance(option, torch.Tensor) for option in options):
+        raise TypeError("a tensor's value may change, so it cannot be part of a key")
+    specs = family.inputs(*(fields and Spec(*fields) for fields in described))
+    norm = family.resolve(family.options(*options), specs, autocast)
+    return norm, executables.forward(family, norm, training, *described)
+
+
+def _call_indirect(family: Family, inputs: Inputs, options: Options) -> Any:
+    """Take any call, with no cache and no raw launch."""
+    for tensor in inputs:
+        if isinstance(tensor, torch.fx.Proxy):
+            arguments = (family.name, tuple(inputs), tuple(options))
+            return tensor.tracer.create_proxy("call_function", _call_by_name, arguments, {})
+    if dispatch.only_sets_default_device(inputs):
+        with _C.DisableTorchFunction():
+            return call(family, tuple(inputs), tuple(options))
+    if family.by_component is not None and _is_ragged(inputs.input):
+        return family.by_component(functools.partial(call, family), inputs, options)
+    norm = checked(family, inputs, options)
+    results = _compute(family, inputs, norm)
+    if family.track is not None:
+        family.track(inputs, norm, results)
+    return family.result({**inputs._asdict(), **results})
+
+
+def _compute(family: Family, inputs: Inputs, norm: Norm) -> dict[str, torch.Tensor]:
+    if not (dispatch.transformed() or dispatch.disabled()):
+        device = inputs.input.device
+        reason = dispatch.unsupported_subclass(inputs) or executables.refusal(norm, inputs, device)
+        if reason is None:
+            return ops.forward(family, inputs, norm)
+        dispatch.report_fallback(reason, device.type)
+    return family.reference(inputs, norm)
+
+
+def _call_by_name(name: str, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """Stand for `call` in a graph of `torch.fx.symbolic_trace`, which can hold only plain values."""
+    return call(_FAMILIES[name], inputs, options)
+
+
+def _is_ragged(input: object) -> bool:
+    """Return whether this is a nested tensor of the kind that has no shape."""
+    return isinstance(input, torch.Tensor) and input.is_nested and input.layout == torch.strided

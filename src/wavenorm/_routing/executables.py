@@ -1,0 +1,63 @@
+"""Plans for the present device, made once for each set of shapes and kept ready to run."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from wavenorm._layout import Signature, Spec
+from wavenorm._plan import Plan
+from wavenorm._routing.family import Family, Norm, Request, Specs, present
+from wavenorm._runtime import dispatch
+from wavenorm._runtime.launch import Executable
+from wavenorm._target import device_target
+
+# Enough for every sequence length of a serving loop. An evicted entry costs a plan, not a compile.
+CACHE_SIZE = 8192
+
+
+def dtype_refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None]) -> str | None:
+    """Return why no kernel takes the dtypes that a norm and its tensors have, or None."""
+    # The checks let an integer tensor through only as a counter.
+    dtypes = [tensor.dtype for tensor in tensors if tensor is not None and tensor.dtype != torch.int64]
+    return dispatch.unsupported_dtype(dtypes + [field for field in norm if isinstance(field, torch.dtype)])
+
+
+def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: torch.device) -> str | None:
+    """Return why no kernel runs a norm on this device, whatever its shape, or None."""
+    return dtype_refusal(norm, tensors) or dispatch.unsupported_device(device.type)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature) -> Executable | str:
+    """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
+    inputs = _specs(family.inputs._fields, signatures)
+    return _checked_refusal(family, norm, inputs) or _ready(
+        family.plan_forward(norm, inputs, statistics, device_target(inputs["input"].device))
+    )
+
+
+@functools.lru_cache(CACHE_SIZE)
+def backward(family: Family, norm: Norm, request: Request, *signatures: Signature) -> Executable | str:
+    """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
+    inputs = _specs(family.backward_inputs, signatures)
+    return _checked_refusal(family, norm, inputs) or _ready(
+        family.plan_backward(norm, inputs, request, device_target(inputs["input"].device))
+    )
+
+
+def _specs(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Spec]:
+    return {name: Spec(*fields) for name, fields in present(names, signatures).items()}
+
+
+def _checked_refusal(family: Family, norm: Norm, inputs: Specs) -> str | None:
+    family.check_against(norm, inputs)
+    reason = refusal(norm, inputs.values(), inputs["input"].device)
+    if reason is None and any(spec.lazy and spec.numel for spec in inputs.values()):
+        # Such a call goes on to the op, for which the dispatcher writes the values out.
+        return "a tensor's values are not in its memory"
+    return reason
+
+
+def _ready(plan: Plan) -> Executable | str:
+    return plan.reason or Executable(plan)

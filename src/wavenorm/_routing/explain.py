@@ -1,0 +1,51 @@
+"""Plans a call for `wavenorm.plan`."""
+
+import dataclasses
+
+import torch
+
+from wavenorm._layout import VECTOR_BYTES, Spec, spec_of
+from wavenorm._plan import Plan
+from wavenorm._routing import executables
+from wavenorm._routing.family import Family, Inputs, Norm, present
+from wavenorm._runtime import dispatch
+from wavenorm._target import Target, device_target
+
+
+def plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None) -> Plan:
+    """Plan a call for a target, or else for its tensors' device."""
+    device = inputs.input.device
+    reason = dispatch.unsupported_subclass(inputs) or executables.dtype_refusal(norm, inputs)
+    if target is None:
+        reason = reason or (
+            dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)
+        )
+    if reason is not None:
+        return Plan(None if target is None else target.name, reason)
+
+    target = target or device_target(device)
+    specs = {name: _spec(tensor) for name, tensor in present(inputs._fields, inputs).items()}
+    needed = tuple(
+        tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs
+    )
+    forward = family.plan_forward(norm, specs, any(needed), target)
+    if not (forward.applicable and any(needed)):
+        return forward
+    return dataclasses.replace(forward, backward=_plan_backward(family, forward, norm, needed, target))
+
+
+def _plan_backward(
+    family: Family, forward: Plan, norm: Norm, needed: tuple[bool, ...], target: Target
+) -> Plan:
+    """Plan for gradients that are laid out like the results."""
+    specs = {**dict.fromkeys(family.inputs._fields), **forward._buffers.inputs, **forward._buffers.outputs}
+    saved, dtypes, _ = family.keep(specs, norm, needed)
+    result = family.result(specs)
+    grads = (result,) if isinstance(result, Spec) else result
+    inputs = present(family.backward_inputs, grads + saved)
+    return family.plan_backward(norm, inputs, family.request(needed, *dtypes), target)
+
+
+def _spec(tensor: torch.Tensor) -> Spec:
+    """Storage is aligned wherever it lives, so this works for tensors that have none."""
+    return spec_of(tensor)._replace(aligned=tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0)

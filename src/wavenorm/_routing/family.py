@@ -1,0 +1,79 @@
+"""What a family of norms supplies, so that routing, autograd and the ops are written once."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from wavenorm._layout import Spec
+from wavenorm._plan import Plan
+from wavenorm._target import Target
+
+# Instances of the four NamedTuples that each family defines.
+Inputs: TypeAlias = Any
+Options: TypeAlias = Any
+Norm: TypeAlias = Any
+Request: TypeAlias = Any
+# Tensors by name, or their specs. One that is absent may be None.
+Named = Mapping[str, Any]
+Specs = Mapping[str, Spec]
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """The row norms, or the channel norms. Every family calls its first input "input"."""
+
+    # The name of its op in `torch.ops.wavenorm`.
+    name: str
+    # A call's tensors, and its other arguments as the user gave them.
+    inputs: Any
+    options: Any
+    # What a call computes. Here and in `inputs`, the op leaves out the fields that have defaults.
+    norm: Any
+    # What backward is asked for: (a flag for each input, the input's dtype, the residual's).
+    request: Any
+    # The op's results, of which those that the caller gets come first.
+    outputs: tuple[str, ...]
+    # What backward reads: the gradients of the caller's results, and then what `keep` returns.
+    backward_inputs: tuple[str, ...]
+
+    # Check a call, on tensors or specs, given whether autocast would make it float32.
+    resolve: Callable[[Options, Inputs, bool], Norm]
+    # Check tensors against a norm that was resolved earlier.
+    check_against: Callable[[Norm, Specs], None]
+    # The ATen op whose autocast rule applies, from the first option.
+    autocast_op: Callable[[Any], str]
+    # The caller's result, from the inputs and outputs.
+    result: Callable[[Named], Any]
+    # From those and the flags: (what backward keeps, the request's dtypes, results without a gradient).
+    keep: Callable[[Named, Norm, Sequence[bool]], tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]]
+
+    forward_outputs: Callable[[Norm, Specs, bool], dict[str, Spec]]
+    backward_outputs: Callable[[Norm, Specs, Request], dict[str, Spec]]
+    plan_forward: Callable[[Norm, Specs, bool, Target], Plan]
+    plan_backward: Callable[[Norm, Specs, Request, Target], Plan]
+
+    # In plain PyTorch: the caller's results, the op's others, and the gradients by input name.
+    reference: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
+    statistics: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
+    gradients: Callable[[Named, Norm, Request], dict[str, torch.Tensor]]
+
+    # The inputs that a call may update. Kernels do that themselves; after the op or the reference,
+    # `track` does it from their results.
+    updated: tuple[str, ...] = ()
+    track: Callable[[Inputs, Norm, Named], None] | None = None
+    # Take a strided nested tensor, by making calls of the given function.
+    by_component: Callable[[Callable[..., Any], Inputs, Options], Any] | None = None
+
+
+def present(names: Sequence[str], values: Sequence[_T | None]) -> dict[str, _T]:
+    """Return the values that are not None, by name."""
+    return {name: value for name, value in zip(names, values, strict=False) if value is not None}
+
+
+def op_fields(kind: Any) -> int:
+    """Return how many leading fields of a family's `inputs` or `norm` its op takes."""
+    return len(kind._fields) - len(kind._field_defaults)
