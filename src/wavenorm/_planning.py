@@ -13,11 +13,16 @@ from wavenorm._target import MIN_WAVES, Target
 
 
 class Sum(NamedTuple):
-    """`lanes * per_lane + fixed` partial results of `size` values each."""
+    """`lanes * per_lane + fixed` partial results of `size` values each, and the total's stride."""
 
     size: int
     per_lane: int = 0
     fixed: int = 0
+    stride: int = 1
+
+    def values(self, lanes: int) -> int:
+        """Return the number of partial values."""
+        return (lanes * self.per_lane + self.fixed) * self.size
 
 
 def partial(name: str) -> str:
@@ -39,11 +44,14 @@ def sum_launch(sums: Mapping[str, Sum], lanes: int, target: Target) -> Launch:
     """Sum each name's partial results into the tensor of that name."""
     operands, arrays, programs = [], [], 0
     threads = MIN_WAVES * target.wave
-    for name, (size, per_lane, fixed) in sums.items():
+    for name, (size, per_lane, fixed, stride) in sums.items():
         # Latency sets this kernel's time, so each thread loads its share at once.
         tile = (8, 4 * threads) if lanes * per_lane + fixed <= 32 else (2 * threads, 16)
         unit = 1 if size % 4 else 4
-        operands += [Operand(pointer, (size,), (1,), (unit,), (1,)) for pointer in (partial(name), name)]
+        operands += [
+            Operand(pointer, (size,), (step,), (unit,), (1,))
+            for pointer, step in ((partial(name), 1), (name, stride))
+        ]
         arrays.append(Partials(per_lane, fixed, *tile))
         programs = max(programs, ceil_div(size, tile[1]))
     grid, arguments = (programs, len(sums)), (tuple(arrays), lanes)

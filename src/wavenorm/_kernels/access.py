@@ -91,6 +91,16 @@ def statistic_pointers(tensor: Operand, rows: Span) -> tl.tensor:
 
 
 @triton.jit
+def load_statistic(tensor: Operand, rows: Span) -> tl.tensor:
+    """Load one value for each row, or zero if the tensor is absent."""
+    if tensor is None:
+        value = 0.0
+    else:
+        value = tl.load(statistic_pointers(tensor, rows), rows.mask, other=0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
 def store_statistic(tensor: Operand, rows: Span, value: tl.tensor, mask: tl.tensor) -> None:
     """Store one value for each row, if the tensor is present."""
     if tensor is not None:

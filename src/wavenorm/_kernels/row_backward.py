@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import (
+    load_statistic,
     load_tile,
-    statistic_pointers,
     store_parameter,
     store_statistic,
     store_tile,
@@ -34,11 +34,6 @@ class Terms(NamedTuple):
     x: Any
     g: Any
     grad_z: Any
-
-
-@triton.jit
-def _load_statistic(tensor: Operand, rows: Span) -> tl.tensor:
-    return 0.0 if tensor is None else tl.load(statistic_pointers(tensor, rows), rows.mask, other=0.0)
 
 
 @triton.jit
@@ -149,8 +144,8 @@ def row_backward(
         phase = step % TILE.phases
         tile = step if TILE.measure else tiles - TILE.phases - (step - phase) + phase
         rows = row_span(space, row_count, program, tile, TILE)
-        mean = _load_statistic(tensors.mean, rows)
-        rstd = _load_statistic(tensors.rstd, rows)
+        mean = load_statistic(tensors.mean, rows)
+        rstd = load_statistic(tensors.rstd, rows)
         terms = _recompute(tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "")
         grad_sums = (
             ()
@@ -166,8 +161,8 @@ def row_backward(
             drift = row_sum([term.g for term in terms], TILE) if STEPS.centred else 0.0
             stretch = row_sum([term.g * term.x for term in terms], TILE)
         else:
-            drift = _load_statistic(tensors.drift, rows)
-            stretch = _load_statistic(tensors.stretch, rows)
+            drift = load_statistic(tensors.drift, rows)
+            stretch = load_statistic(tensors.stretch, rows)
 
         if TILE.apply:
             if TILE.reread:

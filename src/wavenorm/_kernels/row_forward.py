@@ -5,23 +5,23 @@ program loops over its segment to measure it, then walks back, so that the colum
 come from the cache. Rows split into several segments take two launches of this kernel.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import load_tile, statistic_pointers, store_statistic, store_tile
 from wavenorm._kernels.arguments import ForwardTensors, Space
 from wavenorm._kernels.elementwise import activate
+from wavenorm._kernels.moments import (
+    Moments,
+    finish_loop,
+    include_tile,
+    merge_columns,
+    merge_two,
+    start_loop,
+    tile_moments,
+)
 from wavenorm._kernels.row_steps import affine, load_affine, load_sum
-from wavenorm._kernels.tiling import Span, block_of, chunk_sum, column_spans, locate, row_span, row_sum
-
-
-class Moments(NamedTuple):
-    """A row's mean, and its sum of squares about that mean. RMSNorm's mean is zero."""
-
-    mean: Any
-    squares: Any
+from wavenorm._kernels.tiling import Span, column_spans, locate, row_span
 
 
 @triton.jit
@@ -62,34 +62,6 @@ def _read_again(
 
 
 @triton.jit
-def _measure(
-    values: tl.tuple, columns: tl.tuple, count: tl.tensor, STEPS: tl.constexpr, TILE: tl.constexpr
-) -> Moments:
-    if STEPS.centred:
-        mean = tl.div_rn(row_sum(values, TILE), tl.cast(count, tl.float32))
-        centred: tl.tuple = ()
-        for chunk in tl.static_range(len(columns)):
-            centred += (tl.where(columns[chunk].mask, values[chunk] - mean, 0.0),)
-    else:
-        mean = 0.0
-        centred = values
-    return Moments(mean, row_sum([value * value for value in centred], TILE))
-
-
-@triton.jit
-def _merge(a: Moments, a_count: tl.tensor, b: Moments, b_count: tl.tensor, STEPS: tl.constexpr) -> Moments:
-    """Chan's update, which never subtracts a squared mean."""
-    mean = a.mean
-    squares = a.squares + b.squares
-    if STEPS.centred:
-        gap = b.mean - a.mean
-        step = gap * (b_count / (a_count + b_count))
-        mean += step
-        squares += step * a_count * gap
-    return Moments(mean, squares)
-
-
-@triton.jit
 def _measure_loop(
     tensors: ForwardTensors,
     space: Space,
@@ -100,25 +72,13 @@ def _measure_loop(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> Moments:
-    """Return the moments of `count` columns, a whole number of tiles.
-
-    Each position in a block keeps moments of its own, so that no barrier holds up the loads.
-    """
-    zeros = block_of(0.0, tl.float32, TILE.rows, TILE)
-    own = Moments(zeros if STEPS.centred else 0.0, zeros)
+    """Return the moments of `count` columns, a whole number of tiles."""
+    own = start_loop(STEPS.centred, TILE)
     for done in range(0, count, TILE.chunks * TILE.block):
         columns = column_spans(space, program, start + done, TILE)
         values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_last")
-        mean = chunk_sum(values) * (1 / TILE.chunks) if STEPS.centred else 0.0
-        squares = chunk_sum([(value - mean) * (value - mean) for value in values])
-        own = _merge(own, done // TILE.block, Moments(mean, squares), TILE.chunks, STEPS)
-
-    mean = 0.0
-    squares = own.squares
-    if STEPS.centred:
-        mean = tl.sum(own.mean, TILE.axis, keep_dims=True) * (1 / TILE.block)
-        squares += (count // TILE.block) * (own.mean - mean) * (own.mean - mean)
-    return Moments(mean, tl.sum(squares, TILE.axis, keep_dims=True))
+        own = include_tile(own, done // TILE.block, values, STEPS.centred, TILE)
+    return finish_loop(own, count // TILE.block, STEPS.centred, TILE)
 
 
 @triton.jit
@@ -129,16 +89,14 @@ def _merge_segments(
     segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
     mask = rows.mask & (segment < space.programs.sizes[0])
     squares = tl.load(statistic_pointers(tensors.partial_squares, rows) + segment, mask, other=0.0)
-    mean = 0.0
     if STEPS.centred:
-        width = space.width
-        remaining = width - segment.to(tl.int64) * space.segment_width
+        remaining = space.width - segment.to(tl.int64) * space.segment_width
         counts = tl.maximum(tl.minimum(remaining, space.segment_width), 0).to(tl.float32)
         means = tl.load(statistic_pointers(tensors.partial_mean, rows) + segment, mask, other=0.0)
-        total = tl.sum(means * counts, TILE.axis, keep_dims=True)
-        mean = tl.div_rn(total, tl.cast(width, tl.float32))
-        squares += counts * (means - mean) * (means - mean)
-    return Moments(mean, tl.sum(squares, TILE.axis, keep_dims=True))
+        moments = merge_columns(Moments(means, squares), counts, space.width, TILE)
+    else:
+        moments = Moments(0.0, tl.sum(squares, TILE.axis, keep_dims=True))
+    return moments
 
 
 @triton.jit
@@ -200,9 +158,9 @@ def row_forward(
     )
 
     if TILE.measure:
-        moments = _measure(values, columns, count - looped, STEPS, TILE)
+        moments = tile_moments(values, columns, count - looped, STEPS.centred, TILE)
         if TILE.looped:
-            moments = _merge(before, looped, moments, count - looped, STEPS)
+            moments = merge_two(before, looped, moments, count - looped, STEPS.centred)
     else:
         moments = _merge_segments(tensors, space, rows, STEPS, TILE)
 

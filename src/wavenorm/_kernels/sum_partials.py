@@ -19,7 +19,7 @@ def _sum(partials: Operand, totals: Operand, array: Partials, lanes: tl.tensor) 
             level = first + tl.arange(0, array.DEPTH).to(tl.int64)[:, None]
             pointers = partials.pointer + level * size + index
             total += tl.sum(tl.load(pointers, (level < depth) & (index < size), other=0.0), 0)
-        tl.store(totals.pointer + index, total, index < size)
+        tl.store(totals.pointer + index * totals.column_strides[0], total, index < size)
 
 
 @triton.jit(do_not_specialize=["lanes"])

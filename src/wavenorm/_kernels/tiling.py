@@ -88,8 +88,8 @@ def _below(index: tl.tensor, stop: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def column_spans(space: Space, program: tl.tuple, first: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Return a span for each chunk from column `first` on."""
+def column_spans(space: tl.tuple, program: tl.tuple, first: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Return a span for each chunk from column `first` on. `space` has `columns` and a `width`."""
     width = multiple(space.width, space.columns.UNIT)
     spans: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(TILE.chunks)):

@@ -91,8 +91,8 @@ def _backward_launches(
         arguments = (lanes, problem.norm.weight_offset or None)
         first = grid.launch("row_backward", BackwardTensors(**operands), lanes, arguments, **mode)
         left = {name: sums[name] for name, operand in operands.items() if operand.pointer == partial(name)}
-        for name, (size, per_lane, fixed) in left.items():
-            scratch[partial(name)] = floats((lanes * per_lane + fixed) * size, problem.tensors["input"])
+        for name, parts in left.items():
+            scratch[partial(name)] = floats(parts.values(lanes), problem.tensors["input"])
         return [first, sum_launch(left, lanes, target)] if left else [first]
 
     # Only the gradients of the sum's terms need sums over whole rows.
