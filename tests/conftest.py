@@ -47,3 +47,16 @@ def _poison():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "_allocator", poisoning)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _split(request, monkeypatch):
+    from support import forget_plans
+
+    marked = request.node.get_closest_marker("split")
+    if marked:
+        monkeypatch.setattr("wavenorm._channels.planner.whole_tiling", lambda *_: None)
+        forget_plans()
+    yield
+    if marked:
+        forget_plans()

@@ -7,7 +7,7 @@ from support import DEVICE, leaf, run_python
 import wavenorm as wn
 from wavenorm import _cli
 from wavenorm._accuracy import compare
-from wavenorm._bench import cases, contenders, report
+from wavenorm._bench import cases, contenders, report, suites
 from wavenorm._bench.run import Result
 from wavenorm._rows import functional
 
@@ -67,7 +67,7 @@ def test_the_accuracy_rule_notices_small_errors(wrong_by, dtype, factor):
 
 @pytest.mark.parametrize("op", cases.OPS)
 def test_eager_and_wavenorm_are_given_the_same_work(op):
-    for case in {case.channels_last: case for case in cases.cases_for(op, "full")}.values():
+    for case in {case.channels_last: case for case in suites.cases_for(op, "full")}.values():
         case = cases.Case(op, case.shrunk(2000).shape, case.channels_last, torch.float32)
         tensors = case.tensors(DEVICE)
         ours, eager = (contenders.CONTENDERS[name](case)(**tensors) for name in ("wavenorm", "eager"))

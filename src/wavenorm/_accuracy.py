@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from wavenorm._activations import KINKS
+from wavenorm._channels import accuracy as channels
+from wavenorm._channels.family import CHANNELS
 from wavenorm._functions import bind
 from wavenorm._magnitudes import largest
 from wavenorm._routing.family import Family, Inputs, Norm, present
@@ -20,7 +22,7 @@ from wavenorm._rows.family import ROWS
 _SLACK = 1.5
 _FLOOR = 2 * torch.finfo(torch.float32).eps
 # Each has `in_float64` and `term_sizes`.
-_FAMILY_RULES: dict[Family, Any] = {ROWS: rows}
+_FAMILY_RULES: dict[Family, Any] = {ROWS: rows, CHANNELS: channels}
 
 
 @dataclasses.dataclass(frozen=True)

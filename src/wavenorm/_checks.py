@@ -62,13 +62,13 @@ def output_dtype(given: Any, input: torch.dtype, autocast: bool) -> torch.dtype:
     return float_dtype("out_dtype", given, torch.float32 if autocast and input.itemsize < 4 else input)
 
 
-def output_format(given: Any, default: torch.memory_format, rank: int) -> torch.memory_format:
-    """Return `memory_format`, or its default."""
+def output_format(given: Any, default: torch.memory_format, rank: int | None) -> torch.memory_format:
+    """Return `memory_format`, or its default. `rank` is the input's, if that is known."""
     if given is None:
         return default
     if not isinstance(given, torch.memory_format):
         raise TypeError(f"memory_format must be a torch.memory_format, but got {given!r}")
-    if _FORMAT_RANKS.get(given, rank) != rank:
+    if rank is not None and _FORMAT_RANKS.get(given, rank) != rank:
         raise ArgumentError(
             f"memory_format={given} needs input of rank {_FORMAT_RANKS[given]}, but its rank is {rank}"
         )

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from wavenorm._channels import functional as channels
+from wavenorm._channels.family import CHANNELS
 from wavenorm._routing.call import checked
 from wavenorm._routing.family import Family, Inputs, Norm
 from wavenorm._rows import functional as rows
@@ -15,6 +17,9 @@ FUNCTIONS: dict[Callable[..., Any], tuple[Family, Any]] = {
     rows.rms_norm: (ROWS, False),
     rows.add_layer_norm: (ROWS, True),
     rows.add_rms_norm: (ROWS, False),
+    channels.batch_norm: (CHANNELS, "batch"),
+    channels.group_norm: (CHANNELS, "group"),
+    channels.instance_norm: (CHANNELS, "instance"),
 }
 
 
@@ -25,7 +30,7 @@ def bind(
     family, kind = FUNCTIONS[function]
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
-    arguments = call.arguments
+    arguments = {"training": call.arguments.get("use_input_stats", True), **call.arguments}
     if "residual" in arguments:
         rows.required(arguments["residual"])
     inputs = family.inputs(*map(arguments.get, family.inputs._fields))

@@ -66,7 +66,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
-def _holds(condition: Any) -> bool:
+def holds(condition: Any) -> bool:
     """Return a condition, or False if it depends on a size that only the data will tell."""
     if isinstance(condition, bool) and not torch.compiler.is_compiling():
         return condition
@@ -82,14 +82,14 @@ def memory_order(like: Spec, memory_format: torch.memory_format) -> list[int]:
         return [0, *axes[2:], 1]
     if memory_format == torch.contiguous_format:
         return axes
-    if any(_holds(strides[axis] == 0) and _holds(shape[axis] > 1) for axis in axes):
+    if any(holds(strides[axis] == 0) and holds(shape[axis] > 1) for axis in axes):
         return axes
 
     def slower(axis: int, other: int) -> bool:
-        if _holds(strides[axis] == strides[other]):
+        if holds(strides[axis] == strides[other]):
             # An axis of size 1 has the stride of its slower neighbour.
-            return _holds(shape[other] == 1) and not _holds(shape[axis] == 1)
-        return _holds(strides[axis] > strides[other])
+            return holds(shape[other] == 1) and not holds(shape[axis] == 1)
+        return holds(strides[axis] > strides[other])
 
     # An insertion sort, since Dynamo cannot trace `sorted` on symbolic sizes.
     order: list[int] = []
@@ -109,7 +109,7 @@ def dense(
     stride = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = stride
-        stride = stride if _holds(shape[axis] == 0) else stride * shape[axis]
+        stride = stride if holds(shape[axis] == 0) else stride * shape[axis]
     return Spec(tuple(shape), tuple(strides), dtype, device)
 
 

@@ -1,4 +1,4 @@
-"""Steps that every planner takes: scratch tensors, sums of partial results, and the grid's limit."""
+"""What every planner needs: tile shapes, scratch tensors, sums of partial results, and the grid's limit."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +12,25 @@ from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._target import MIN_WAVES, Target
 
 
+class Shape(NamedTuple):
+    """A tile of `chunks` blocks of `rows` by `block` values, and the threads that hold it."""
+
+    rows: int
+    block: int
+    chunks: int
+    threads: int
+
+    @property
+    def columns(self) -> int:
+        """The columns that the tile holds."""
+        return self.block * self.chunks
+
+    @property
+    def per_thread(self) -> float:
+        """The values that each thread holds."""
+        return self.rows * self.columns / self.threads
+
+
 class Sum(NamedTuple):
     """`lanes * per_lane + fixed` partial results of `size` values each, and the total's stride."""
 
@@ -23,6 +42,15 @@ class Sum(NamedTuple):
     def values(self, lanes: int) -> int:
         """Return the number of partial values."""
         return (lanes * self.per_lane + self.fixed) * self.size
+
+
+def fill(resident: int, pieces: int) -> int:
+    """Return how many programs each of `pieces` gets, on a chip that holds `resident` at once.
+
+    They make the fewest rounds that keep nine tenths of the chip busy.
+    """
+    rounds = next((n for n in (1, 2, 3) if n * resident % pieces <= n * resident / 10), 4)
+    return rounds * resident // pieces
 
 
 def partial(name: str) -> str:

@@ -1,5 +1,29 @@
 """Drop-in modules: torch's constructors and state dicts, with wavenorm's kernels and options."""
 
+from wavenorm._channels.modules import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+)
 from wavenorm._rows.modules import LayerNorm, RMSNorm
 
-__all__ = ["LayerNorm", "RMSNorm"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
+
+# Pickles store a class's path, so it must be the public one.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+LayerNorm._must_be_called.__module__ = __name__

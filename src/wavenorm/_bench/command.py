@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 
 from wavenorm._bench import contenders, report, run
-from wavenorm._bench.cases import OPS, SUITES, Case, cases_for
+from wavenorm._bench.cases import OPS, Case
+from wavenorm._bench.suites import SUITES, cases_for
 from wavenorm._errors import ArgumentError
 from wavenorm._plan import dtype_name
 from wavenorm._runtime.dispatch import KERNEL_DTYPES
@@ -29,7 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
     ops = "; ".join(f"{name}: {op.description}" for name, op in OPS.items())
     add = parser.add_argument
-    add("--suite", choices=SUITES, default="quick", help="quick (the default), full, or a sweep of widths")
+    add(
+        "--suite",
+        choices=SUITES,
+        default="quick",
+        help="quick (the default), full, a sweep of widths, or the norms of two image models",
+    )
     add("--op", choices=OPS, metavar="OP", help=f"measure only this op ({ops})")
     add("--shape", type=_shape, action="append", help="your own input, such as 4096x5120; may be repeated")
     add("--channels-last", action="store_true", help="lay an image's --shape out channels-last")

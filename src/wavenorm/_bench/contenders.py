@@ -2,13 +2,15 @@
 
 import functools
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from wavenorm._bench.cases import EPS, OPS, Case
+from wavenorm._activations import ACTIVATIONS
+from wavenorm._bench.cases import EPS, GROUPS, OPS, Case
 
 Contender = Callable[..., Any]
 
@@ -17,11 +19,36 @@ def _wavenorm(case: Case) -> Contender:
     return functools.partial(OPS[case.op].function, **case.options())
 
 
+def drop_in_calls(case: Case, tensors: dict[str, torch.Tensor]) -> dict[str, Callable[[], Any]]:
+    """Return wavenorm's and torch's function on the same positional arguments, for a case with no fusion."""
+    ours = OPS[case.op].function
+    call = inspect.signature(ours).bind(**tensors, **case.options())
+    call.apply_defaults()
+    functions = {"wavenorm": ours, "eager": getattr(F, ours.__name__)}
+    return {name: functools.partial(function, *call.args) for name, function in functions.items()}
+
+
 def _eager(case: Case) -> Contender:
-    op, shape = OPS[case.op], case.normalized_shape
-    normalize = F.layer_norm if op.centred else F.rms_norm
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     memory_format = formats[len(case.shape)] if case.channels_last else torch.contiguous_format
+    return (_eager_rows if OPS[case.op].channel_options is None else _eager_channels)(case, memory_format)
+
+
+def _eager_channels(case: Case, memory_format: torch.memory_format) -> Contender:
+    normalize, options = getattr(F, OPS[case.op].function.__name__), case.options()
+    activate = ACTIVATIONS.get(options.pop("activation", None))
+
+    def eager(post_residual: torch.Tensor | None = None, **tensors: torch.Tensor) -> torch.Tensor:
+        z = normalize(**tensors, **options)
+        z = z if post_residual is None else z + post_residual
+        return (z if activate is None else activate(z)).contiguous(memory_format=memory_format)
+
+    return eager
+
+
+def _eager_rows(case: Case, memory_format: torch.memory_format) -> Contender:
+    op, shape = OPS[case.op], case.parameter_shape
+    normalize = F.layer_norm if op.centred else F.rms_norm
     over_channels = op.axes.stop is not None
 
     def eager(input: torch.Tensor, residual: torch.Tensor | None = None, **parameters: torch.Tensor) -> Any:
@@ -54,6 +81,11 @@ def _liger(case: Case) -> Contender | None:
             input, residual, weight, EPS, in_place=False
         ),
     }
+    if not case.channels_last:
+        calls["group"] = lambda input, weight, bias: liger.liger_group_norm(
+            input, weight, bias, case.shape[1], GROUPS, EPS
+        )
+        calls["group_silu"] = lambda **tensors: F.silu(calls["group"](**tensors))
     return calls.get(case.op)
 
 
@@ -65,7 +97,7 @@ def _fla(case: Case) -> Contender | None:
 
     def fla(input: torch.Tensor, weight: torch.Tensor, bias: Any = None, residual: Any = None) -> Any:
         return layernorm.layer_norm(
-            input, weight, bias, residual, EPS, op.residual, is_rms_norm=not op.centred
+            input, weight, bias, residual, EPS, bool(op.residual), is_rms_norm=not op.centred
         )
 
     return None if op.image else fla
@@ -77,7 +109,7 @@ def _quack(case: Case) -> Contender | None:
     op = OPS[case.op]
 
     def quack(input: torch.Tensor, weight: torch.Tensor, residual: Any = None) -> Any:
-        return rmsnorm(input, weight, residual=residual, eps=EPS, prenorm=op.residual)
+        return rmsnorm(input, weight, residual=residual, eps=EPS, prenorm=bool(op.residual))
 
     return None if op.image or op.centred else quack
 

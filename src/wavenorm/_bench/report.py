@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from wavenorm._bench.cases import HOST_CASE
 from wavenorm._bench.contenders import CONTENDERS
 from wavenorm._bench.run import Result
 
@@ -50,7 +49,7 @@ def times(results: Sequence[Result]) -> str:
 
 def host(measured: Mapping[str, Mapping[str, float]]) -> str:
     """Tabulate host times."""
-    rows = [(f"host time of {HOST_CASE}, µs", "wavenorm", "eager", "ratio")]
+    rows = [("host time, µs", "wavenorm", "eager", "ratio")]
     for name, each in measured.items():
         ours, theirs = each["wavenorm"], each["eager"]
         rows.append((name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"))

@@ -10,10 +10,10 @@ import torch
 
 from wavenorm._accuracy import compare
 from wavenorm._bench import timing
-from wavenorm._bench.cases import EPS, HOST_CASE, OPS, Case
-from wavenorm._bench.contenders import CONTENDERS
+from wavenorm._bench.cases import OPS, Case
+from wavenorm._bench.contenders import CONTENDERS, drop_in_calls
+from wavenorm._bench.suites import HOST_CASES
 from wavenorm._explain import plan
-from wavenorm._rows.functional import rms_norm
 
 
 @dataclasses.dataclass
@@ -76,20 +76,19 @@ def add_times(
 
 
 def host_times(device: torch.device) -> dict[str, dict[str, float]]:
-    """Time the host's share of a small eager RMSNorm, in µs, beside torch's own."""
-    input, weight = HOST_CASE.tensors(device).values()
-    grad, shape = HOST_CASE.activation(device), HOST_CASE.normalized_shape
-    functions: dict[str, Callable[..., Any]] = {"wavenorm": rms_norm, "eager": torch.nn.functional.rms_norm}
+    """Time the host's share of small eager calls, in µs, beside torch's own."""
+    measured = {}
+    for case in HOST_CASES:
+        tensors, grad = case.tensors(device), case.activation(device)
+        leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        calls = drop_in_calls(case, tensors)
+        with torch.no_grad():
+            forward = timing.host_us(list(calls.values()))
+        both = timing.host_us([functools.partial(_step, call, leaves, grad) for call in calls.values()])
+        measured[f"{case}, forward, no grad"] = dict(zip(calls, forward, strict=True))
+        measured[f"{case}, forward + backward"] = dict(zip(calls, both, strict=True))
+    return measured
 
-    def step(function: Callable[..., Any]) -> Any:
-        return torch.autograd.grad(function(input, shape, weight, EPS), (input, weight), grad)
 
-    with torch.no_grad():
-        forward = timing.host_us(
-            [functools.partial(each, input, shape, weight, EPS) for each in functions.values()]
-        )
-    both = timing.host_us([functools.partial(step, each) for each in functions.values()])
-    return {
-        "forward, no grad": dict(zip(functions, forward, strict=True)),
-        "forward + backward": dict(zip(functions, both, strict=True)),
-    }
+def _step(call: timing.Call, leaves: Sequence[torch.Tensor], grad: torch.Tensor) -> Any:
+    return torch.autograd.grad(call(), leaves, grad)

@@ -58,7 +58,8 @@ def _backward(contender: Contender, case: Case, tensors: dict[str, torch.Tensor]
     result = contender(**tensors)
     outputs = result if isinstance(result, tuple) else (result,)
     grads = [case.activation(output.device) for output in outputs]
-    return functools.partial(torch.autograd.grad, outputs, list(tensors.values()), grads, retain_graph=True)
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    return functools.partial(torch.autograd.grad, outputs, leaves, grads, retain_graph=True)
 
 
 def device_us(contender: Contender, case: Case, device: torch.device) -> tuple[float, float]:

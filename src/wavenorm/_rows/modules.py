@@ -125,7 +125,3 @@ class RMSNorm(_RowModule, torch.nn.RMSNorm):
         self._configure(
             dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
         )
-
-
-# Pickles store this path, so it must be the public one.
-LayerNorm.__module__ = LayerNorm._must_be_called.__module__ = RMSNorm.__module__ = "wavenorm.nn"

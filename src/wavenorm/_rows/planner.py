@@ -7,7 +7,7 @@ from wavenorm._integers import pow2
 from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand
 from wavenorm._layout import Spec
 from wavenorm._plan import Buffers, Launch, Plan
-from wavenorm._planning import Sum, finish, floats, partial, sum_launch, without
+from wavenorm._planning import Sum, fill, finish, floats, partial, sum_launch, without
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
 from wavenorm._rows.norm import Request, RowNorm
@@ -117,10 +117,7 @@ def _backward_lanes(grid: Grid, summed: int, target: Target) -> int:
     """Return how many programs share the rows of one part and segment."""
     problem, phases = grid.problem, grid.tiling.phases
     resident = target.compute_units * grid.tiling.programs_per_unit
-    pieces = grid.segments * problem.part_count
-    # Take the fewest rounds of programs that keep nine tenths of the chip busy.
-    rounds = next((n for n in (1, 2, 3) if n * resident % pieces <= n * resident / 10), 4)
-    lanes = min(rounds * resident // pieces, grid.row_tiles)
+    lanes = min(fill(resident, grid.segments * problem.part_count), grid.row_tiles)
     if summed and grid.row_tiles <= _SERIAL_TILES:
         lanes = 1
     elif summed:

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from wavenorm._integers import pow2_below
+from wavenorm._planning import Shape
 from wavenorm._rows.norm import PARAMETERS
 from wavenorm._rows.problem import PARAMETER_GRADIENTS, RowProblem
-from wavenorm._rows.tiles.shapes import Shape, Tiling, row_shape, segment_shape, strided_shape
+from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
 from wavenorm._target import MIN_WAVES, Target
 
 _THREAD_REGISTERS = 255

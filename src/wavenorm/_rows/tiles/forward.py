@@ -1,8 +1,9 @@
 """The forward pass's tile."""
 
 from wavenorm._integers import ceil_div
+from wavenorm._planning import Shape
 from wavenorm._rows.problem import RowProblem
-from wavenorm._rows.tiles.shapes import Shape, Tiling, row_shape, segment_shape, strided_shape
+from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
 from wavenorm._target import MAX_BLOCK_THREADS, MIN_WAVES, Target
 
 # The widest rows that one program loops over. A wider one no longer finds its second read in the

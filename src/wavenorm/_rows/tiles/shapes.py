@@ -1,30 +1,11 @@
 """The shapes that a tile can take."""
 
 import dataclasses
-from typing import NamedTuple
 
 from wavenorm._integers import ceil_div, pow2
+from wavenorm._planning import Shape
 from wavenorm._rows.problem import RowProblem
 from wavenorm._target import MIN_WAVES, Target
-
-
-class Shape(NamedTuple):
-    """A tile of `chunks` blocks of `rows` by `block` values, and the threads that hold it."""
-
-    rows: int
-    block: int
-    chunks: int
-    threads: int
-
-    @property
-    def columns(self) -> int:
-        """The columns that the tile holds."""
-        return self.block * self.chunks
-
-    @property
-    def per_thread(self) -> float:
-        """The values that each thread holds."""
-        return self.rows * self.columns / self.threads
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""BatchNorm, GroupNorm and InstanceNorm: statistics over sets of whole channels."""

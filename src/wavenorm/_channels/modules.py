@@ -1,0 +1,119 @@
+"""The public channel norms as modules."""
+
+from typing import Any
+
+import torch
+
+from wavenorm._activations import Activation
+from wavenorm._channels.checks import check_constant
+from wavenorm._channels.family import CHANNELS
+from wavenorm._channels.functional import group_norm, instance_norm
+from wavenorm._checks import check_activation, output_dtype, output_format
+from wavenorm._module import FusedModule
+from wavenorm._routing.call import call
+
+
+class _ChannelModule(FusedModule):
+    """Takes the arguments of torch's constructor, which differ between its releases, and the options."""
+
+    def __init__(
+        self,
+        *args: Any,
+        activation: Activation | None = None,
+        out_dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_activation(activation)
+        output_dtype(out_dtype, torch.float32, autocast=False)
+        # Whether a format suits the input's rank must wait for it.
+        output_format(memory_format, torch.preserve_format, None)
+        super().__init__(*args, **kwargs)
+        self.activation, self.out_dtype, self.memory_format = activation, out_dtype, memory_format
+
+    def _keywords(self) -> dict[str, Any]:
+        return {
+            "activation": self.activation,
+            "out_dtype": self.out_dtype,
+            "memory_format": self.memory_format,
+        }
+
+
+class GroupNorm(_ChannelModule, torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm`, with `activation`, `out_dtype` and `memory_format`."""
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        *,
+        input_bias: torch.Tensor | None = None,
+        mod_scale: torch.Tensor | None = None,
+        mod_shift: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Normalize `input`. The other tensors are those of `wavenorm.group_norm`."""
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps,
+            input_bias=input_bias, mod_scale=mod_scale, mod_shift=mod_shift, **self._keywords(),
+        )  # fmt: skip
+
+
+class _BatchNorm(_ChannelModule, torch.nn.modules.batchnorm._BatchNorm):
+    def forward(self, input: torch.Tensor, *, post_residual: torch.Tensor | None = None) -> torch.Tensor:
+        """Normalize `input`, and add any `post_residual` before the activation."""
+        if not isinstance(input, torch.fx.Proxy):
+            self._check_input_dim(input)
+        mean, variance, batches = self.running_mean, self.running_var, None
+        check_constant(mean, variance)
+        if self.training and self.track_running_stats:
+            batches = self.num_batches_tracked
+        elif self.training:
+            mean = variance = None
+        training = self.training or (mean is None and variance is None)
+        # The kernel reads the count for a cumulative average, so the host never waits for it.
+        counted = batches if self.momentum is None else None
+        inputs = (input, post_residual, self.weight, self.bias, None, None, None, mean, variance, counted)
+        options = (
+            "batch", None, training, 0.0 if self.momentum is None else self.momentum, self.eps,
+            self.activation, self.out_dtype, self.memory_format,
+        )  # fmt: skip
+        output = call(CHANNELS, inputs, options)
+        if batches is not None:
+            batches.add_(1)
+        return output
+
+
+class _InstanceNorm(_ChannelModule, torch.nn.modules.instancenorm._InstanceNorm):
+    def _handle_no_batch_input(self, input: torch.Tensor) -> torch.Tensor:
+        # In place, so that the output is no view.
+        return self._apply_instance_norm(input.unsqueeze(0)).squeeze_(0)
+
+    def _apply_instance_norm(self, input: torch.Tensor) -> torch.Tensor:
+        return instance_norm(
+            input, self.running_mean, self.running_var, self.weight, self.bias,
+            self.training or not self.track_running_stats, 0.0 if self.momentum is None else self.momentum,
+            self.eps, **self._keywords(),
+        )  # fmt: skip
+
+
+class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d`, with `activation`, `out_dtype` and `memory_format`."""

@@ -1,0 +1,283 @@
+"""BatchNorm, GroupNorm and InstanceNorm, backward, in the same three steps as forward.
+
+With x the normalized input and grad_z the gradient of the activation's argument,
+
+    measure: each channel's sum(grad_z) and sum(grad_z * x)
+    merge:   the parameters' gradients; and drift and stretch, each set's means of those sums * scale
+    apply:   grad_input = rstd * (grad_z * scale - drift - x * stretch)
+
+Frozen statistics have no drift or stretch, so measuring writes `grad_input` and nothing applies.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from wavenorm._kernels.access import (
+    load_statistic,
+    load_tile,
+    statistic_pointers,
+    store_statistic,
+    store_tile,
+)
+from wavenorm._kernels.channel_arguments import ChannelBackwardTensors, ChannelSpace
+from wavenorm._kernels.channel_steps import (
+    Program,
+    Rows,
+    columns_of,
+    count_tiles,
+    load_coefficients,
+    load_factor,
+    locate_program,
+    partial_pointers,
+    rows_of,
+    set_sum,
+)
+from wavenorm._kernels.elementwise import activate_backward
+from wavenorm._kernels.tiling import block_of, chunk_sum
+
+
+class Coefficients(NamedTuple):
+    """Each row's x = (input - centre) * rstd and z = x * scale + shift."""
+
+    centre: Any
+    rstd: Any
+    scale: Any
+    shift: Any
+
+
+@triton.jit
+def _coefficients(tensors: ChannelBackwardTensors, rows: Rows) -> Coefficients:
+    scale, shift = load_coefficients(tensors, rows)
+    centre = load_statistic(tensors.mean, rows.sets) - load_statistic(tensors.input_bias, rows.channels)
+    return Coefficients(centre, load_statistic(tensors.rstd, rows.sets), scale, shift)
+
+
+@triton.jit
+def _recompute(
+    tensors: ChannelBackwardTensors,
+    rows: Rows,
+    columns: tl.tuple,
+    line: Coefficients,
+    STEPS: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    """Return the chunks of x, and those of grad_z."""
+    xs: tl.tuple = ()
+    grad_zs: tl.tuple = ()
+    for chunk in tl.static_range(len(columns)):
+        x = (load_tile(tensors.input, rows.activations, columns[chunk], EVICT) - line.centre) * line.rstd
+        if tensors.output is not None:
+            # It has the argument's sign, which is all that such an activation's slope depends on.
+            z = load_tile(tensors.output, rows.activations, columns[chunk], EVICT)
+        else:
+            z = x * line.scale + line.shift
+        if tensors.post_residual is not None:
+            z += load_tile(tensors.post_residual, rows.activations, columns[chunk], EVICT)
+        grad = load_tile(tensors.grad_output, rows.activations, columns[chunk], EVICT)
+        xs += (x,)
+        grad_zs += (activate_backward(grad, z, tl.constexpr(STEPS.activation)),)
+    return xs, grad_zs
+
+
+@triton.jit
+def _measure_tile(
+    tensors: ChannelBackwardTensors,
+    rows: Rows,
+    columns: tl.tuple,
+    terms: tl.tuple,
+    line: Coefficients,
+    STEPS: tl.constexpr,
+) -> tl.tuple:
+    """Store the gradients that need no sum. Return blocks that add up to the tile's two sums."""
+    xs, grad_zs = terms
+    products: tl.tuple = ()
+    for chunk in tl.static_range(len(columns)):
+        products += (grad_zs[chunk] * xs[chunk],)
+        if tensors.grad_post_residual is not None:
+            store_tile(tensors.grad_post_residual, rows.activations, columns[chunk], grad_zs[chunk], "")
+        if STEPS.frozen and tensors.grad_input is not None:
+            store_tile(
+                tensors.grad_input,
+                rows.activations,
+                columns[chunk],
+                grad_zs[chunk] * (line.rstd * line.scale),
+                "",
+            )
+    return chunk_sum(grad_zs), chunk_sum(products)
+
+
+@triton.jit
+def _row_sums(blocks: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+    return [tl.sum(block, TILE.axis, keep_dims=True) for block in blocks]
+
+
+@triton.jit
+def _measure(
+    tensors: ChannelBackwardTensors,
+    space: ChannelSpace,
+    program: Program,
+    rows: Rows,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Return the two sums over a program's share of each row."""
+    line = _coefficients(tensors, rows)
+    grads = block_of(0.0, tl.float32, TILE.rows, TILE)
+    products = grads
+    for step in tl.range(count_tiles(space.width, program, TILE), num_stages=TILE.stages):
+        columns = columns_of(space, program, step, TILE)
+        terms = _recompute(tensors, rows, columns, line, STEPS, "evict_last" if TILE.apply else "")
+        grad, product = _measure_tile(tensors, rows, columns, terms, line, STEPS)
+        grads += grad
+        products += product
+    return _row_sums((grads, products), TILE)
+
+
+@triton.jit
+def _sum_partials(
+    tensors: ChannelBackwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
+) -> tl.tuple:
+    """Return each channel's two sums. In a launch that only merges, the columns are the splits."""
+    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
+    pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 2)
+    mask = rows.activations.mask & (split < space.width)
+    return _row_sums((tl.load(pointers, mask, other=0.0), tl.load(pointers + 1, mask, other=0.0)), TILE)
+
+
+@triton.jit
+def _merge_channels(tensors: ChannelBackwardTensors, rows: Rows, sums: tl.tuple) -> tl.tuple:
+    """Store one sample's gradients of the parameters. Return each channel's sums times its scale."""
+    grad, product = sums
+    weight = load_factor(tensors.weight, rows, 0.0)
+    modulation = load_factor(tensors.mod_scale, rows, 1.0)
+    affine = weight * product + load_statistic(tensors.bias, rows.channels) * grad
+    store_statistic(tensors.grad_weight, rows.channels, modulation * product, rows.channels.mask)
+    store_statistic(tensors.grad_bias, rows.channels, modulation * grad, rows.channels.mask)
+    store_statistic(tensors.grad_mod_scale, rows.channels, affine, rows.channels.mask)
+    store_statistic(tensors.grad_mod_shift, rows.channels, grad, rows.channels.mask)
+    return weight * modulation * grad, weight * modulation * product
+
+
+@triton.jit
+def _set_means(sums: tl.tuple, count: tl.tensor, STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    return [set_sum(each, STEPS, TILE) / (count * STEPS.members) for each in sums]
+
+
+@triton.jit
+def _measure_sets(
+    tensors: ChannelBackwardTensors,
+    space: ChannelSpace,
+    program: Program,
+    count: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Return the drift and stretch of each row's set, from its values or from their partial sums."""
+    drift = tl.expand_dims(tl.full((TILE.rows,), 0.0, tl.float32), TILE.axis)
+    stretch = drift
+    for turn in tl.range(tl.constexpr(STEPS.turns), num_stages=1 if TILE.looped else TILE.stages):
+        rows = rows_of(space, program, turn, STEPS, TILE)
+        if TILE.measure:
+            sums = _measure(tensors, space, program, rows, STEPS, TILE)
+        else:
+            sums = _sum_partials(tensors, space, rows, TILE)
+        grad, product = _merge_channels(tensors, rows, sums)
+        drift += grad
+        stretch += product
+    return _set_means((drift, stretch), count, STEPS, TILE)
+
+
+@triton.jit
+def _write(
+    tensors: ChannelBackwardTensors,
+    rows: Rows,
+    columns: tl.tuple,
+    terms: tl.tuple,
+    line: Coefficients,
+    means: tl.tuple,
+    EVICT: tl.constexpr,
+) -> tl.tensor:
+    """Store a tile of `grad_input`. Return a block that adds up to its sum."""
+    xs, grad_zs = terms
+    drift, stretch = means
+    inside: tl.tuple = ()
+    for chunk in tl.static_range(len(columns)):
+        grad = line.rstd * (grad_zs[chunk] * line.scale - drift - xs[chunk] * stretch)
+        if tensors.grad_input is not None:
+            store_tile(tensors.grad_input, rows.activations, columns[chunk], grad, EVICT)
+        inside += (tl.where(columns[chunk].mask, grad, 0.0),)
+    return chunk_sum(inside)
+
+
+@triton.jit
+def _store_input_bias(
+    tensors: ChannelBackwardTensors, program: Program, rows: Rows, total: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Store this program's share of the input bias's gradient, whose columns are the splits."""
+    if tensors.grad_input_bias is not None:
+        pointers = statistic_pointers(tensors.grad_input_bias, rows.channels)
+        pointers += program.split * tensors.grad_input_bias.column_strides[0]
+        tl.store(pointers, tl.sum(total, TILE.axis, keep_dims=True), rows.channels.mask)
+
+
+@triton.jit
+def _apply(
+    tensors: ChannelBackwardTensors,
+    space: ChannelSpace,
+    program: Program,
+    means: tl.tuple,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    steps = count_tiles(space.width, program, TILE)
+    for turn in tl.range(tl.constexpr(STEPS.turns), num_stages=1 if TILE.looped else TILE.stages):
+        rows = rows_of(space, program, STEPS.turns - 1 - turn, STEPS, TILE)
+        line = _coefficients(tensors, rows)
+        total = block_of(0.0, tl.float32, TILE.rows, TILE)
+        for step in tl.range(steps, num_stages=TILE.stages):
+            columns = columns_of(space, program, steps - 1 - step, TILE)
+            terms = _recompute(tensors, rows, columns, line, STEPS, "evict_first")
+            total += _write(tensors, rows, columns, terms, line, means, "evict_first")
+        _store_input_bias(tensors, program, rows, total, TILE)
+
+
+@triton.jit(do_not_specialize=["samples", "splits"])
+def channel_backward(
+    tensors: ChannelBackwardTensors,
+    space: ChannelSpace,
+    samples: tl.tensor,
+    splits: tl.tensor,
+    count: tl.tensor,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Run the steps that are switched on, for the gradients whose operands are present."""
+    program = locate_program(space, samples, splits, STEPS, TILE)
+    rows = rows_of(space, program, 0, STEPS, TILE)
+
+    if STEPS.held:
+        columns = columns_of(space, program, 0, TILE)
+        line = _coefficients(tensors, rows)
+        terms = _recompute(tensors, rows, columns, line, STEPS, "")
+        sums = _row_sums(_measure_tile(tensors, rows, columns, terms, line, STEPS), TILE)
+        means = _set_means(_merge_channels(tensors, rows, sums), count, STEPS, TILE)
+        _store_input_bias(
+            tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE
+        )
+    elif STEPS.merge:
+        means = _measure_sets(tensors, space, program, count, STEPS, TILE)
+        store_statistic(tensors.drift, rows.sets, means[0], rows.first)
+        store_statistic(tensors.stretch, rows.sets, means[1], rows.first)
+        if TILE.apply:
+            _apply(tensors, space, program, means, STEPS, TILE)
+    elif TILE.measure:
+        grad, product = _measure(tensors, space, program, rows, STEPS, TILE)
+        if tensors.partials is not None:
+            pointers = partial_pointers(tensors.partials, space, rows, program.split, program.splits, 2)
+            tl.store(pointers, grad, rows.activations.mask)
+            tl.store(pointers + 1, product, rows.activations.mask)
+    else:
+        means = load_statistic(tensors.drift, rows.sets), load_statistic(tensors.stretch, rows.sets)
+        _apply(tensors, space, program, means, STEPS, TILE)
