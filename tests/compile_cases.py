@@ -10,6 +10,7 @@ import sys
 import torch
 
 import wavenorm as wn
+from wavenorm._bench.cases import OPS, Case
 from wavenorm._runtime import offline
 from wavenorm._target import TARGETS
 
@@ -39,6 +40,12 @@ def fused(rows, width):
     return wn.add_layer_norm, arguments, options
 
 
+def channel(op, shape, last=False, **others):
+    case = Case(op, shape, last)
+    return OPS[op].function, (), case.tensors("meta") | case.options() | others
+
+
+modulation = {name: meta(2, 320) for name in ("input_bias", "mod_scale", "mod_shift")}
 pixels_last = meta(64, 56, 56, 256).permute(0, 3, 1, 2)
 CASES = {
     "narrow": layer(65536, 96),
@@ -53,7 +60,16 @@ CASES = {
     "unaligned": layer(16383, 1501),
     "wide looped": (wn.rms_norm, (meta(1024, 65536), 65536, meta(65536)), {}),
     "wide split": layer(64, 2**20),
+    "channels held": channel("instance", (16, 256, 64, 64)),
+    "channels in turns": channel("group_silu", (16, 1280, 32, 32)),
+    "channels split": channel("batch_add_relu", (16, 3, 1024, 1024)),
+    "channels-last split": channel("group_silu", (2, 320, 128, 128), True, **modulation),
+    "channels folded": channel("batch_eval", (256, 2048, 7, 7)),
 }
+
+
+def only_merges(launch):
+    return launch.kernel.startswith("channel") and launch._operands.input is None
 
 
 def resources(target):
@@ -61,25 +77,35 @@ def resources(target):
     for name, (function, args, kwargs) in CASES.items():
         plan = wn.plan(function, *args, target=target.name, **kwargs)
         found[name] = [
-            dataclasses.asdict(each)
+            dataclasses.asdict(each) | {"merges": only_merges(launch)}
             for way in (plan, plan.backward)
-            for each in offline.resources(way, target)
+            for launch, each in zip(way.launches, offline.resources(way, target), strict=True)
         ]
     return found
 
 
-def compilations(target):
-    """Count the kernels that 200 sequence lengths need, by name."""
+def count_kernels(calls, target):
     hashes = {}
-    for length in range(1, 201):
-        plan = wn.plan(wn.rms_norm, meta(1, length, 32, 128), 128, meta(128), target=target.name)
+    for function, args, kwargs in calls:
+        plan = wn.plan(function, *args, target=target.name, **kwargs)
         for way in (plan, plan.backward):
             for launch in way.launches:
                 hashes.setdefault(launch.kernel, set()).add(offline.compile_launch(way, launch, target).hash)
     return {kernel: len(found) for kernel, found in hashes.items()}
 
 
-if __name__ == "__main__":
-    print(
-        json.dumps({"resources": resources, "compilations": compilations}[sys.argv[1]](TARGETS[sys.argv[2]]))
+def lengths(target):
+    """Count the kernels that 200 sequence lengths need, by name."""
+    return count_kernels(
+        [(wn.rms_norm, (meta(1, length, 32, 128), 128, meta(128)), {}) for length in range(1, 201)], target
     )
+
+
+def images(target):
+    """Count those that 200 sizes of image and batch need."""
+    shapes = [(batch, 128, side, 128) for batch in range(1, 9) for side in range(64, 264, 8)]
+    return count_kernels([channel("group_silu", shape, True) for shape in shapes], target)
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](TARGETS[sys.argv[2]])))

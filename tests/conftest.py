@@ -60,3 +60,11 @@ def _split(request, monkeypatch):
     yield
     if marked:
         forget_plans()
+
+
+@pytest.fixture
+def room():
+    if torch.cuda.mem_get_info()[0] < 30e9:
+        pytest.skip("needs 30 GB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()

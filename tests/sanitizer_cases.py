@@ -1,9 +1,13 @@
-"""Runs each regime forward and backward, for compute-sanitizer to watch."""
+"""Runs each regime of one family forward and backward, for compute-sanitizer to watch."""
 
+import sys
+
+import channel_support
 import torch
 from support import BF16, REGIMES, leaf
 
 import wavenorm as wn
+from wavenorm._channels import planner
 
 EXTRA = [
     ((264, 1023), (1023,), {}),
@@ -12,10 +16,30 @@ EXTRA = [
     ((2, 270001), (270001,), {}),
 ]
 
-for shape, normalized, options in [*REGIMES.values(), *EXTRA]:
-    input, residual = leaf(*shape, dtype=BF16), leaf(*shape, dtype=BF16)
-    weight, bias = leaf(*normalized, dtype=BF16), leaf(*normalized, dtype=BF16)
-    output, _ = wn.add_layer_norm(input, residual, normalized, weight, bias, **options)
-    grads = torch.autograd.grad(output, (input, weight, bias), torch.randn_like(output))
-    assert all(grad.cpu().isfinite().all() for grad in grads)
+
+def rows():
+    for shape, normalized, options in [*REGIMES.values(), *EXTRA]:
+        input, residual = leaf(*shape, dtype=BF16), leaf(*shape, dtype=BF16)
+        weight, bias = leaf(*normalized, dtype=BF16), leaf(*normalized, dtype=BF16)
+        output, _ = wn.add_layer_norm(input, residual, normalized, weight, bias, **options)
+        grads = torch.autograd.grad(output, (input, weight, bias), torch.randn_like(output))
+        assert all(grad.cpu().isfinite().all() for grad in grads)
+
+
+def channels():
+    for name, (kind, shape, last) in sorted(
+        channel_support.REGIMES.items(), key=lambda item: "split" in item[0]
+    ):
+        if "split" in name:
+            planner.whole_tiling = lambda *_: None
+        input = channel_support.image(shape, last, BF16)
+        function, arguments = channel_support.call_for(
+            kind, input, activation="silu", **channel_support.fusions(kind, input)
+        )
+        output = function(**arguments)
+        grads = torch.autograd.grad(output, channel_support.leaves(arguments), torch.randn_like(output))
+        assert all(grad.cpu().isfinite().all() for grad in grads)
+
+
+{"rows": rows, "channels": channels}[sys.argv[1]]()
 print("ran every case")

@@ -19,9 +19,10 @@ def compiled(what, target):
 def test_wide_loads_no_spills_and_enough_shared_memory(target):
     faults = []
     for case, kernels in compiled("resources", target).items():
-        assert {"row_forward", "row_backward", "sum_partials"} == {each["kernel"] for each in kernels}
+        family = "channel" if case.startswith("channel") else "row"
+        assert {each["kernel"] for each in kernels} >= {f"{family}_forward", f"{family}_backward"}
         for each in kernels:
-            narrow = each["widest_load_bytes"] < 16 and case != "unaligned"
+            narrow = each["widest_load_bytes"] < 16 and case != "unaligned" and not each["merges"]
             spills = each["spilled_bytes"] > 0 and not case.startswith("wide")
             if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:
                 faults.append((case, each))
@@ -30,4 +31,8 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
 
 def test_new_sequence_lengths_compile_only_a_few_kernels():
     # Backward with one lane or several, and a sum of few partials or many.
-    assert compiled("compilations", "sm_90") == {"row_forward": 1, "row_backward": 2, "sum_partials": 2}
+    assert compiled("lengths", "sm_90") == {"row_forward": 1, "row_backward": 2, "sum_partials": 2}
+
+
+def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
+    assert max(compiled("images", "sm_90").values()) <= 12

@@ -14,14 +14,6 @@ import wavenorm as wn
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def room():
-    if torch.cuda.mem_get_info()[0] < 30e9:
-        pytest.skip("needs 30 GB of free GPU memory")
-    yield
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize(
     "shape",
@@ -133,11 +125,12 @@ def test_peak_memory_is_the_outputs_and_little_more(shape, dim):
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs NVIDIA's compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool, monkeypatch):
+@pytest.mark.parametrize("family", ["rows", "channels"])
+def test_compute_sanitizer_finds_nothing(family, tool, monkeypatch):
     # With one allocation for each tensor, an access just past its end is an error.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     script = Path(__file__).with_name("sanitizer_cases.py")
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, script]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, script, family]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "ran every case" in result.stdout

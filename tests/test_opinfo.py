@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_accurate, each_dtype
+from support import DEVICE, DTYPES, F32, assert_accurate
 
 import wavenorm as wn
 
@@ -11,6 +11,9 @@ OPS = {
     "nn.functional.layer_norm": wn.layer_norm,
     "native_layer_norm": wn.layer_norm,
     "nn.functional.rms_norm": wn.rms_norm,
+    "nn.functional.batch_norm": wn.batch_norm,
+    "nn.functional.group_norm": wn.group_norm,
+    "nn.functional.instance_norm": wn.instance_norm,
 }
 
 # Importing the samples takes seconds, and changes torch's global flags.
@@ -21,16 +24,20 @@ pytestmark = pytest.mark.xdist_group("opinfo")
 def op_infos():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.name: op for op in op_db if op.name in OPS}
+    return {op.name: op for op in op_db if op.name in OPS and not op.variant_test_name}
 
 
-@each_dtype
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, dtype) for name in OPS for dtype in DTYPES if dtype == F32 or "layer" in name or "rms" in name],
+    ids=str,
+)
 def test_samples(op_infos, name, dtype):
     function = OPS[name]
     samples = list(op_infos[name].sample_inputs(DEVICE.type, dtype, requires_grad=True))
     assert samples
-    for sample in samples:
+    # torch lets an empty vector through batch_norm, though it has no channels.
+    for sample in (each for each in samples if each.input.dim() > 1 or name != "nn.functional.batch_norm"):
         arguments = (sample.input, *sample.args)
         output = function(*arguments, **sample.kwargs)
         expected = getattr(F, function.__name__)(*arguments, **sample.kwargs)
@@ -40,7 +47,7 @@ def test_samples(op_infos, name, dtype):
             assert_accurate(function, *arguments, **sample.kwargs)
 
 
-@pytest.mark.parametrize("name", ["native_layer_norm", "nn.functional.rms_norm"])
+@pytest.mark.parametrize("name", ["native_layer_norm", "nn.functional.rms_norm", "nn.functional.group_norm"])
 def test_error_inputs(op_infos, name):
     cases = list(op_infos[name].error_inputs(DEVICE.type))
     assert cases

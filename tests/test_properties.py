@@ -7,26 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, ON_GPU, as_leaf, assert_accurate, each_regime, leaf, planning_for
+from strategies import views
+from support import DTYPES, ON_GPU, as_leaf, assert_accurate, each_regime, leaf, planning_for
 
 import wavenorm as wn
 from wavenorm._target import TARGETS
 
 # Smooth ones only: a value within rounding of a kink may fall on either side of it.
 ACTIVATIONS = [None, None, "silu", "gelu_tanh", "sigmoid"]
-
-
-@st.composite
-def views(draw, shape):
-    """A tensor of this shape whose axes are permuted, stepped and padded, with NaN in the gaps."""
-    order = draw(st.permutations(range(len(shape)))) if draw(st.booleans()) else range(len(shape))
-    strides, extent = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = extent * draw(st.sampled_from([1, 1, 1, 2]))
-        extent = strides[axis] * shape[axis] + draw(st.sampled_from([0, 0, 0, 3, 8]))
-    offset, dtype = draw(st.sampled_from([0, 0, 1, 8])), draw(st.sampled_from(DTYPES))
-    buffer = torch.full((offset + extent,), torch.nan, dtype=dtype, device=DEVICE)
-    return buffer.as_strided(shape, strides, offset).normal_()
 
 
 @st.composite

@@ -68,8 +68,9 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 def holds(condition: Any) -> bool:
     """Return a condition, or False if it depends on a size that only the data will tell."""
-    if isinstance(condition, bool) and not torch.compiler.is_compiling():
-        return condition
+    # Under `torch.jit.trace`, every size is a tensor.
+    if isinstance(condition, (bool, torch.Tensor)) and not torch.compiler.is_compiling():
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)

@@ -122,10 +122,7 @@ def _check_tensors(inputs: Inputs[Any]) -> None:
                 raise ArgumentError(f"{name} must have input's shape, {shape}, but has {given}")
         elif name in PER_SAMPLE:
             ones = (1,) * (len(shape) - 2)
-            if given not in [
-                (channels,),
-                *[(n, channels, *rest) for n in (1, samples) for rest in ((), ones)],
-            ]:
+            if not _per_sample(given, shape):
                 raise ArgumentError(
                     f"{name} must have shape {(channels,)}, {(samples, channels)} or "
                     f"{(samples, channels, *ones)}, for input of shape {shape}, but has shape {given}"
@@ -134,3 +131,10 @@ def _check_tensors(inputs: Inputs[Any]) -> None:
             raise ArgumentError(
                 f"{name} must have shape {(channels,)}, for input of shape {shape}, but has shape {given}"
             )
+
+
+def _per_sample(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    if len(given) < 2:
+        return given == (shape[1],)
+    padded = len(given) in (2, len(shape)) and all(size == 1 for size in given[2:])
+    return padded and given[1] == shape[1] and (holds(given[0] == 1) or given[0] == shape[0])

@@ -25,6 +25,14 @@ _BACKWARD = (
 _get_others = operator.itemgetter(*PARAMETERS, "mean", "rstd")
 
 
+def _autocast_op(kind: str) -> str:
+    return f"aten::{kind}_norm"
+
+
+def _result(tensors: Named) -> Any:
+    return tensors["output"]
+
+
 def _keep(
     tensors: Named, norm: ChannelNorm, needed: Sequence[bool]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]:
@@ -49,8 +57,8 @@ CHANNELS = Family(
     backward_inputs=("grad_output", "input", "post_residual", "output", *PARAMETERS, "mean", "rstd"),
     resolve=checks.resolve,
     check_against=checks.check_against,
-    autocast_op="aten::{}_norm".format,
-    result=operator.itemgetter("output"),
+    autocast_op=_autocast_op,
+    result=_result,
     keep=_keep,
     forward_outputs=buffers.forward_outputs,
     backward_outputs=buffers.backward_outputs,

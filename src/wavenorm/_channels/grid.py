@@ -119,6 +119,7 @@ class Grid:
         else:
             kernel, tensors = "channel_forward", ChannelForwardTensors  # type: ignore[assignment]
             arguments += (norm.eps, norm.momentum or 0.0)
+        registers = min(tiling.registers, self.target.registers // shape.threads)
         return Launch(
             kernel,
             (blocks * problem.samples.size * tiling.splits,),
@@ -126,7 +127,7 @@ class Grid:
             (shape.rows, shape.columns),
             tensors(**operands),
             (*arguments, steps, tile),
-            register_limit(128, self.target),
+            register_limit(registers, self.target),
         )
 
 

@@ -8,8 +8,10 @@ from wavenorm._planning import Shape, fill
 from wavenorm._target import MIN_WAVES, Target
 
 _CHUNKS = 4
-# One program gets through this many tiles, twice, in the time that two more launches take.
-_SERIAL_TILES = 5
+# The largest program whose threads have registers for that many chunks.
+_MAX_THREADS = 512
+# One program gets through this many values, twice, in the time that two more launches take.
+_SERIAL_VALUES = 2**15
 # The most that a program may read and still find in the cache, with the whole chip doing the same.
 _CACHED_BYTES = 256 * 1024
 # A split stores twelve bytes for each row. This keeps them under 5% of what it reads.
@@ -29,35 +31,31 @@ class Tiling(NamedTuple):
     splits: int = 1
     slots: int = 1
     stages: int = 1
+    # The most that a thread may use.
+    registers: int = 128
 
 
 def whole_tiling(problem: ChannelProblem, target: Target) -> Tiling | None:
     """Return a tiling whose programs take whole sets in one launch, or None if splitting them is faster."""
     members, threads = problem.members, 2 * MIN_WAVES * target.wave
-    candidates = [_whole_candidate(problem, threads, 8 * problem.vector, target)]
-    if problem.interleaved:
-        # Fewer channels across waste bandwidth, which a small input has to spare.
-        candidates.append(_whole_candidate(problem, threads, 2 * problem.vector, target))
-    elif _count_tiles(problem, candidates[0]) > 1:
-        larger = _whole_candidate(problem, 512, 0, target)
-        candidates = [larger] if _count_tiles(problem, larger) == 1 else candidates
+    tiling = _whole_candidate(problem, threads, 8 * problem.vector, target)
+    if not problem.interleaved and _count_tiles(problem, tiling) > 1:
+        larger = _whole_candidate(problem, _MAX_THREADS, 1, target)
+        tiling = larger if _count_tiles(problem, larger) == 1 else tiling
+    if _is_small(problem, tiling, target):
+        return tiling
 
     # Splitting would give these full tiles and wide accesses.
     wasteful = members != pow2(members) if problem.interleaved else fold(problem) is not problem
-    for tiling in candidates:
-        shape, slots = tiling.shape, tiling.slots
-        programs = problem.samples.size * ceil_div(problem.channels // members, shape.rows // slots)
-        cached = shape.rows // slots * members * problem.width * problem.bytes_read <= _CACHED_BYTES
-        quick = _count_tiles(problem, tiling) <= _SERIAL_TILES
-        if quick and programs <= 2 * target.compute_units:
-            return tiling
-        if (
-            not wasteful
-            and tiling is candidates[0]
-            and (quick or (cached and programs >= target.compute_units))
-        ):
-            return tiling
-    return None
+    short = problem.interleaved and problem.width < _MIN_SPLIT_WIDTH
+    read = tiling.shape.rows // tiling.slots * members * problem.width * problem.bytes_read
+    if _count_programs(problem, tiling) >= target.compute_units and (
+        short or (read <= _CACHED_BYTES and not wasteful)
+    ):
+        return tiling
+    # Fewer channels across waste bandwidth, which a small input has to spare.
+    narrow = _whole_candidate(problem, threads, 2 * problem.vector, target)
+    return narrow if _is_small(problem, narrow, target) else None
 
 
 def fold(problem: ChannelProblem) -> ChannelProblem:
@@ -105,6 +103,18 @@ def merge_tiling(problem: ChannelProblem, partials: int, target: Target) -> Tili
     )
 
 
+def _is_small(problem: ChannelProblem, tiling: Tiling, target: Target) -> bool:
+    """Return whether the programs all run at once, and finish before splitting would pay."""
+    values = _count_tiles(problem, tiling) * tiling.shape.rows * tiling.shape.columns
+    return values <= _SERIAL_VALUES and _count_programs(problem, tiling) <= 2 * target.compute_units
+
+
+def _count_programs(problem: ChannelProblem, tiling: Tiling) -> int:
+    return problem.samples.size * ceil_div(
+        problem.channels // problem.members, tiling.shape.rows // tiling.slots
+    )
+
+
 def _count_tiles(problem: ChannelProblem, tiling: Tiling) -> int:
     return ceil_div(problem.members, tiling.slots) * ceil_div(problem.width, tiling.shape.columns)
 
@@ -114,11 +124,9 @@ def _whole_candidate(problem: ChannelProblem, threads: int, across: int, target:
     most = members * pow2(problem.channels // problem.members)
     shape = _shape(problem, threads, _CHUNKS, max(across, min(members, threads)), most, target)
     tiling = Tiling(shape, slots=min(members, shape.rows))
-    return (
-        tiling._replace(stages=_stages(problem, shape, target))
-        if _count_tiles(problem, tiling) > 1
-        else tiling
-    )
+    if _count_tiles(problem, tiling) == 1:
+        return tiling
+    return tiling._replace(stages=_stages(problem, shape, target), registers=255 if problem.backward else 128)
 
 
 def _streaming_shape(problem: ChannelProblem, chunks: int, target: Target) -> Shape:

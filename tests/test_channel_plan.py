@@ -1,0 +1,53 @@
+"""Plans of the channel norms, for GPUs that need not be present."""
+
+import pytest
+import torch
+from channel_support import each_format, each_target
+from support import BF16
+
+import wavenorm as wn
+from wavenorm._bench.cases import OPS, Case
+from wavenorm._bench.suites import SUITES
+from wavenorm._target import TARGETS
+
+CASES = [case for case in SUITES["full"] + SUITES["models"] if OPS[case.op].channel_options is not None]
+
+
+def plan_of(case, target):
+    return wn.plan(OPS[case.op].function, **case.tensors("meta"), **case.options(), target=target)
+
+
+def test_three_channels_give_every_compute_unit_of_an_mi300x_the_same_work():
+    plan = plan_of(Case("batch", (16, 3, 1024, 1024)), "gfx942")
+    for measure, _, apply in (plan.launches, plan.backward.launches):
+        assert measure.grid == apply.grid == (3 * 304,)
+        assert measure.tile[1] % (measure.num_warps * 64) == 0
+
+
+@each_target
+def test_large_inputs_fill_the_chip_with_little_workspace(target):
+    for case in CASES:
+        plan, nbytes = plan_of(case, target), torch.Size(case.shape).numel() * BF16.itemsize
+        for way in (plan, plan.backward):
+            assert way.workspace_bytes < 0.05 * nbytes, case
+            assert way.launches[0].grid[0] >= min(0.9 * TARGETS[target].compute_units, nbytes / 2**16), case
+
+
+@each_format
+def test_sets_that_fit_take_one_launch(last):
+    plan = plan_of(Case("instance", (64, 256, 8, 16), last), "sm_90")
+    kernels = [[launch.kernel for launch in way.launches] for way in (plan, plan.backward)]
+    assert kernels == [["channel_forward"], ["channel_backward", "sum_partials"]]
+    assert all(way.launches[0]._arguments[-2].held for way in (plan, plan.backward))
+    assert plan.workspace_bytes == 0
+
+
+@each_format
+def test_evaluation_is_one_launch(last):
+    assert len(plan_of(Case("batch_eval", (256, 64, 56, 56), last), "sm_90").launches) == 1
+
+
+@pytest.mark.parametrize(("batch", "long"), [(2**11 + 1, True), (2**9, False)])
+def test_offsets_are_64_bit_in_every_launch_that_needs_it(batch, long):
+    plan = plan_of(Case("batch", (batch, 64, 128, 128)), "sm_90")
+    assert {launch._arguments[-1].long_offsets for launch in plan.launches + plan.backward.launches} == {long}
