@@ -7,7 +7,6 @@ import pytest
 import torch
 from channel_support import call_for, fusions, image
 from support import BF16, DEVICE, randn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import wavenorm as wn
 from wavenorm._channels.family import CHANNELS
@@ -94,16 +93,12 @@ def test_inductor_moves_the_running_statistics_once():
 
 @pytest.mark.parametrize("training", [True, False])
 def test_dynamic_shapes_compile_once(training):
-    block, eager, backend = (
-        Block().train(training),
-        Block().train(training),
-        CompileCounterWithBackend("aot_eager"),
-    )
-    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
-    for shape in ((3, 4, 5, 6), (2, 4, 7, 3)):
+    block, eager = Block().train(training), Block().train(training)
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape, stance in (((3, 4, 5, 6), "default"), ((2, 4, 7, 3), "fail_on_recompile")):
         input = image(shape)
-        torch.testing.assert_close(step(compiled, block, input), step(eager, eager, input))
-    assert backend.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(step(compiled, block, input), step(eager, eager, input))
 
 
 @pytest.mark.parametrize("training", [True, False])
