@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 _LEAKY_SLOPE = tl.constexpr(0.01)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_DENSITY_AT_ZERO = tl.constexpr(0.3989422804014327)
 # gelu_tanh(z) = z * sigmoid(a * z + b * z^3), because (1 + tanh(u)) / 2 = sigmoid(2 * u).
@@ -25,6 +26,12 @@ def round_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _sigmoid(z: tl.tensor) -> tl.tensor:
+    # `tl.exp` spends more instructions on subnormal results, which the sum would lose anyway.
+    return 1 / (1 + tl.exp2(z * -_LOG2_E))
+
+
+@triton.jit
 def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """Apply the named activation; an empty name is the identity."""
     if NAME == "relu":
@@ -34,13 +41,13 @@ def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "leaky_relu":
         z = tl.where(z > 0, z, z * _LEAKY_SLOPE)
     elif NAME == "silu":
-        z = z * tl.sigmoid(z)
+        z = z * _sigmoid(z)
     elif NAME == "sigmoid":
-        z = tl.sigmoid(z)
+        z = _sigmoid(z)
     elif NAME == "gelu":
         z = 0.5 * z * (1 + tl.erf(z * _SQRT_HALF))
     elif NAME == "gelu_tanh":
-        z = z * tl.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        z = z * _sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
     return z
 
 
@@ -54,15 +61,15 @@ def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.t
     elif NAME == "leaky_relu":
         grad = tl.where(z > 0, grad, grad * _LEAKY_SLOPE)
     elif NAME == "silu":
-        s = tl.sigmoid(z)
+        s = _sigmoid(z)
         grad *= s * (1 + z * (1 - s))
     elif NAME == "sigmoid":
-        s = tl.sigmoid(z)
+        s = _sigmoid(z)
         grad *= s * (1 - s)
     elif NAME == "gelu":
         density = _NORMAL_DENSITY_AT_ZERO * tl.exp(-0.5 * z * z)
         grad *= 0.5 * (1 + tl.erf(z * _SQRT_HALF)) + z * density
     elif NAME == "gelu_tanh":
-        s = tl.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        s = _sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
         grad *= s + z * s * (1 - s) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z)
     return grad
