@@ -18,7 +18,7 @@ REGIMES = {
     "split-groups": ("group", (2, 2, 65, 64), False),
     "split-last": ("group", (2, 12, 25, 16), True),
     "split-instances": ("instance", (2, 8, 23, 27), True),
-    "split-folded": ("batch", (40, 3, 7, 7), False),
+    "split-folded": ("batch", (130, 3, 7, 7), False),
 }
 
 

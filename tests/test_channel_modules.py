@@ -8,6 +8,7 @@ import pytest
 import torch
 from channel_support import image
 from support import BF16, DEVICE, randn
+from torch.utils.checkpoint import checkpoint
 
 import wavenorm as wn
 
@@ -128,3 +129,27 @@ def test_autocast_gives_torchs_dtype(name):
     input = randn(2, 4, 3, 3, dtype=BF16)
     with torch.autocast(DEVICE.type, BF16):
         assert ours(input).dtype == theirs(input).dtype
+
+
+def test_checkpointing_counts_every_update():
+    modules = pair("BatchNorm1d", 2, momentum=None)
+    for _ in range(2):
+        input = image((4, 2))
+        for module in modules:
+            checkpoint(module, input, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(*(module.state_dict() for module in modules))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm1d", "InstanceNorm1d"])
+def test_a_symbolic_trace_still_trains_and_evaluates(name):
+    modules = pair(name, 4, track_running_stats=True)
+    graphs = [torch.fx.symbolic_trace(torch.nn.Sequential(module)) for module in modules]
+    for training in (True, False):
+        input = randn(2, 4, 5)
+        torch.testing.assert_close(*((graph.train(training)(input), graph.state_dict()) for graph in graphs))
+
+
+def test_device_and_dtype_come_by_keyword_or_by_position():
+    assert torch.nn.utils.skip_init(wn.nn.BatchNorm2d, 6).weight.shape == (6,)
+    weight = wn.nn.GroupNorm(2, 4, 1e-5, True, "meta", BF16).weight
+    assert (weight.is_meta, weight.dtype) == (True, BF16)

@@ -11,6 +11,7 @@ from wavenorm._bench.suites import SUITES
 from wavenorm._target import TARGETS
 
 CASES = [case for case in SUITES["full"] + SUITES["models"] if OPS[case.op].channel_options is not None]
+CASES += [Case("batch", shape) for shape in ((4096, 3, 33, 33), (32, 2048, 7, 7), (128, 1024, 14, 14))]
 
 
 def plan_of(case, target):

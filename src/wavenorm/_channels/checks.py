@@ -40,13 +40,15 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> ChannelNor
     check_constant(inputs.running_mean, inputs.running_var)
     check_activation(options.activation)
     groups = group_count(options.num_groups, shape[1], "input.shape[1]") if kind == "group" else None
+    flag = "training" if kind == "batch" else "use_input_stats"
+    if options.training not in (True, False):
+        raise TypeError(f"{flag} must be a bool, but got {options.training!r}")
     frozen, eps = not options.training, real("eps", options.eps)
     if (inputs.running_mean is None) != (inputs.running_var is None):
         raise ArgumentError(
             "running_mean and running_var must both be given or both be None, but only one is given"
         )
     if frozen and inputs.running_mean is None:
-        flag = "training" if kind == "batch" else "use_input_stats"
         raise ArgumentError(f"{flag}=False needs running_mean and running_var, but they are None")
     if kind == "batch" and (eps < 0 or (eps == 0 and not frozen)):
         raise ArgumentError(
@@ -54,6 +56,7 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> ChannelNor
         )
     if not frozen:
         _check_size(kind, shape, groups)
+        _check_writable(inputs)
     return ChannelNorm(
         kind == "batch" or frozen,
         groups,
@@ -92,6 +95,16 @@ def check_constant(running_mean: object, running_var: object) -> None:
             raise ArgumentError(f"{name} has no gradient, but it requires one; detach it")
 
 
+def _check_writable(inputs: Inputs[Any]) -> None:
+    for name in RUNNING:
+        if (tensor := getattr(inputs, name)) is not None:
+            (stride,) = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
+            if holds(stride == 0) and holds(tensor.shape[0] > 1):
+                raise ArgumentError(
+                    f"{name} is updated, so its elements may not share memory, but its stride is 0"
+                )
+
+
 def _check_size(kind: str, shape: tuple[int, ...], groups: int | None) -> None:
     """Refuse the single values that torch refuses, in its words."""
     size = math.prod(list(shape[2:]))
@@ -125,7 +138,8 @@ def _check_tensors(inputs: Inputs[Any]) -> None:
             if not _per_sample(given, shape):
                 raise ArgumentError(
                     f"{name} must have shape {(channels,)}, {(samples, channels)} or "
-                    f"{(samples, channels, *ones)}, for input of shape {shape}, but has shape {given}"
+                    f"{(samples, channels, *ones)}, or 1 for the batch, for input of shape {shape}, "
+                    f"but has shape {given}"
                 )
         elif given != (channels,):
             raise ArgumentError(

@@ -72,8 +72,8 @@ def group_norm(
         output = activation((x * weight + bias) * (1 + mod_scale) + mod_shift)
 
     Each sample has statistics for each of `num_groups` equal runs of channels. `input_bias`,
-    `mod_scale` and `mod_shift` have the shape (channels,) or (batch, channels), and the second may be
-    padded with ones to the input's rank. The other arguments are `batch_norm`'s.
+    `mod_scale` and `mod_shift` have the shape (channels,), or (n, channels) or (n, channels, 1, ...)
+    with the input's rank, where n is the batch size or 1. The other arguments are `batch_norm`'s.
     """
     inputs = (input, None, weight, bias, input_bias, mod_scale, mod_shift, None, None, None)
     return call(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wavenorm._axes import UNIT, flat_index, needs_long_offsets
-from wavenorm._channels.problem import ACTIVATIONS, ChannelProblem
+from wavenorm._channels.problem import FULL_SIZE, ChannelProblem
 from wavenorm._channels.tiles import Tiling, merge_tiling
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Axes, Operand, Tile
@@ -24,7 +24,7 @@ from wavenorm._target import Target
 
 def operand(problem: ChannelProblem, name: str, spec: Spec) -> Operand:
     """Address an activation, or a tensor of shape (channels,) or (samples, channels or groups, ...)."""
-    if name in ACTIVATIONS:
+    if name in FULL_SIZE:
         rows = problem.samples.strides[name], problem.rows.strides[name]
         columns = tuple(axis.strides[name] for axis in problem.columns)
     else:

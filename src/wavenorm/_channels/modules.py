@@ -9,6 +9,7 @@ from wavenorm._channels.checks import check_constant
 from wavenorm._channels.family import CHANNELS
 from wavenorm._channels.functional import group_norm, instance_norm
 from wavenorm._checks import check_activation, output_dtype, output_format
+from wavenorm._errors import ArgumentError, FallbackError
 from wavenorm._module import FusedModule
 from wavenorm._routing.call import call
 
@@ -19,6 +20,8 @@ class _ChannelModule(FusedModule):
     def __init__(
         self,
         *args: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         activation: Activation | None = None,
         out_dtype: torch.dtype | None = None,
         memory_format: torch.memory_format | None = None,
@@ -28,8 +31,14 @@ class _ChannelModule(FusedModule):
         output_dtype(out_dtype, torch.float32, autocast=False)
         # Whether a format suits the input's rank must wait for it.
         output_format(memory_format, torch.preserve_format, None)
-        super().__init__(*args, **kwargs)
+        # These are named because `skip_init` looks for them, but they may come by position too.
+        factory = {name: value for name, value in (("device", device), ("dtype", dtype)) if value is not None}
+        super().__init__(*args, **factory, **kwargs)
         self.activation, self.out_dtype, self.memory_format = activation, out_dtype, memory_format
+
+    def _as_leaf(self, input: Any, **tensors: Any) -> Any:
+        """Stay one node under `torch.fx.symbolic_trace`, as torch's do, so that `eval` still works."""
+        return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), tensors)
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -60,8 +69,9 @@ class GroupNorm(_ChannelModule, torch.nn.GroupNorm):
 class _BatchNorm(_ChannelModule, torch.nn.modules.batchnorm._BatchNorm):
     def forward(self, input: torch.Tensor, *, post_residual: torch.Tensor | None = None) -> torch.Tensor:
         """Normalize `input`, and add any `post_residual` before the activation."""
-        if not isinstance(input, torch.fx.Proxy):
-            self._check_input_dim(input)
+        if isinstance(input, torch.fx.Proxy):
+            return self._as_leaf(input, post_residual=post_residual)
+        self._check_input_dim(input)
         mean, variance, batches = self.running_mean, self.running_var, None
         check_constant(mean, variance)
         if self.training and self.track_running_stats:
@@ -76,13 +86,22 @@ class _BatchNorm(_ChannelModule, torch.nn.modules.batchnorm._BatchNorm):
             "batch", None, training, 0.0 if self.momentum is None else self.momentum, self.eps,
             self.activation, self.out_dtype, self.memory_format,
         )  # fmt: skip
-        output = call(CHANNELS, inputs, options)
-        if batches is not None:
-            batches.add_(1)
-        return output
+        if batches is None:
+            return call(CHANNELS, inputs, options)
+        # Counting comes first, since checkpointing may cut the call short once its kernels have run.
+        batches.add_(1)
+        try:
+            return call(CHANNELS, inputs, options)
+        except (ArgumentError, FallbackError, TypeError):
+            batches.sub_(1)
+            raise
 
 
 class _InstanceNorm(_ChannelModule, torch.nn.modules.instancenorm._InstanceNorm):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Normalize `input`, which need not have a batch."""
+        return self._as_leaf(input) if isinstance(input, torch.fx.Proxy) else super().forward(input)
+
     def _handle_no_batch_input(self, input: torch.Tensor) -> torch.Tensor:
         # In place, so that the output is no view.
         return self._apply_instance_norm(input.unsqueeze(0)).squeeze_(0)

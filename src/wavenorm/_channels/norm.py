@@ -19,7 +19,7 @@ class Inputs(NamedTuple, Generic[_T]):
     mod_shift: _T | None
     running_mean: _T | None
     running_var: _T | None
-    # A module's count of earlier batches. If given, it sets the momentum for a cumulative average.
+    # A module's count of batches, this one included. If given, the momentum is its reciprocal.
     batches: _T | None = None
 
 

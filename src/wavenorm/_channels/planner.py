@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from wavenorm._channels.buffers import backward_outputs, forward_outputs, statistic
 from wavenorm._channels.grid import Grid, addressed, operand
 from wavenorm._channels.norm import PARAMETERS, RUNNING, ChannelNorm, Request
-from wavenorm._channels.problem import ACTIVATIONS, ChannelProblem, describe
+from wavenorm._channels.problem import FULL_SIZE, ChannelProblem, describe
 from wavenorm._channels.tiles import fold, frozen_tiling, split_tiling, whole_tiling
 from wavenorm._kernels.arguments import Operand
 from wavenorm._layout import Spec
@@ -38,9 +38,9 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
             grid.stream(
                 work.only("input", "partials"), measure=True, merge=False, apply=False, activation=False
             ),
-            grid.merge(without(work.operands, *ACTIVATIONS, "weight", "bias", "mod_scale", "mod_shift")),
+            grid.merge(without(work.operands, *FULL_SIZE, "weight", "bias", "mod_scale", "mod_shift")),
             grid.stream(
-                work.only(*ACTIVATIONS, *PARAMETERS, "mean", "rstd"), measure=False, merge=False, apply=True
+                work.only(*FULL_SIZE, *PARAMETERS, "mean", "rstd"), measure=False, merge=False, apply=True
             ),
         ]
     return work.finish(launches, Buffers(inputs, outputs, work.scratch, updated=updated))
@@ -100,7 +100,7 @@ class _Pass:
         tiling = whole_tiling(problem, target) if merges else None
         self.whole = tiling is not None
         if tiling is None:
-            problem = fold(problem)
+            problem = fold(problem, target)
             tiling = (split_tiling if merges or problem.backward else frozen_tiling)(problem, target)
         self.scratch: dict[str, Spec] = {}
         self.grid = Grid(problem, tiling, target, self.scratch)

@@ -10,7 +10,8 @@ from wavenorm._channels.norm import ChannelNorm
 from wavenorm._layout import VECTOR_BYTES, Spec
 
 _READ = ("input", "post_residual", "output", "grad_output")
-ACTIVATIONS = (*_READ, "grad_input", "grad_post_residual")
+# The activations, which have the input's shape.
+FULL_SIZE = (*_READ, "grad_input", "grad_post_residual")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +108,7 @@ class ChannelProblem:
 
 def describe(norm: ChannelNorm, tensors: Mapping[str, Spec]) -> ChannelProblem:
     """Return the problem for these tensors, whose names say what each one is."""
-    names = [name for name in ACTIVATIONS if name in tensors]
+    names = [name for name in FULL_SIZE if name in tensors]
     lone = Axis(1, dict.fromkeys(names, 0))
     batch, channels, *pixels = (
         Axis(size, {name: tensors[name].strides[axis] for name in names}) if size > 1 else lone

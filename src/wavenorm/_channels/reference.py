@@ -39,7 +39,7 @@ def track(inputs: Inputs[torch.Tensor], norm: ChannelNorm, results: Mapping[str,
         return
     for name, measured in zip(RUNNING, (results["mean"], results["variance"]), strict=True):
         running = getattr(inputs, name)
-        momentum = norm.momentum if inputs.batches is None else 1 / (inputs.batches + 1).to(measured.dtype)
+        momentum = norm.momentum if inputs.batches is None else 1 / inputs.batches.to(measured.dtype)
         running.copy_((1 - momentum) * running.to(measured.dtype) + momentum * measured.detach().mean(0))
 
 
@@ -55,7 +55,7 @@ def gradients(
         inputs: Inputs[Any] = Inputs(*map(views.get, Inputs._fields))
         h = _biased(inputs)
         x = (
-            (h - _spread(saved["mean"], h)) * _spread(saved["rstd"], h)
+            (h - _lined_up(saved["mean"], h)) * _lined_up(saved["rstd"], h)
             if norm.frozen
             else _normalized(inputs, norm)
         )
@@ -77,7 +77,7 @@ def gradients(
     return {name: found[name] for name in wanted}
 
 
-def _spread(parameter: torch.Tensor, h: torch.Tensor) -> torch.Tensor:
+def _lined_up(parameter: torch.Tensor, h: torch.Tensor) -> torch.Tensor:
     """Line a tensor of shape (channels,) or (samples, channels, ...) up with the input."""
     leading = parameter.shape[:2]
     return parameter.to(h.dtype).reshape(*leading, *[1] * (h.dim() - 2))
@@ -85,7 +85,7 @@ def _spread(parameter: torch.Tensor, h: torch.Tensor) -> torch.Tensor:
 
 def _biased(inputs: Inputs[torch.Tensor]) -> torch.Tensor:
     h = inputs.input.to(torch.promote_types(inputs.input.dtype, torch.float32))
-    return h if inputs.input_bias is None else h + _spread(inputs.input_bias, h)
+    return h if inputs.input_bias is None else h + _lined_up(inputs.input_bias, h)
 
 
 def _by_set(h: torch.Tensor, norm: ChannelNorm) -> torch.Tensor:
@@ -102,7 +102,7 @@ def _normalized(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> torch.Tensor
     h = _biased(inputs)
     if norm.frozen:
         found = statistics(inputs, norm)
-        return (h - _spread(found["mean"], h)) * _spread(found["rstd"], h)
+        return (h - _lined_up(found["mean"], h)) * _lined_up(found["rstd"], h)
     sets = _by_set(h, norm)
     x = F.layer_norm(sets, sets.shape[-1:], eps=norm.eps)
     return x.reshape(h.transpose(0, 1).shape).transpose(0, 1) if norm.pooled else x.reshape(h.shape)
@@ -111,11 +111,11 @@ def _normalized(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> torch.Tensor
 def _affine(y: torch.Tensor, inputs: Inputs[torch.Tensor]) -> torch.Tensor:
     """Return the activation's argument."""
     if inputs.weight is not None:
-        y = y * _spread(inputs.weight, y)
+        y = y * _lined_up(inputs.weight, y)
     if inputs.bias is not None:
-        y = y + _spread(inputs.bias, y)
+        y = y + _lined_up(inputs.bias, y)
     if inputs.mod_scale is not None:
-        y = y * (1 + _spread(inputs.mod_scale, y))
+        y = y * (1 + _lined_up(inputs.mod_scale, y))
     if inputs.mod_shift is not None:
-        y = y + _spread(inputs.mod_shift, y)
+        y = y + _lined_up(inputs.mod_shift, y)
     return y if inputs.post_residual is None else y + inputs.post_residual.to(y.dtype)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from wavenorm._channels.problem import ChannelProblem
-from wavenorm._integers import ceil_div, pow2, pow2_below
+from wavenorm._integers import ceil_div, pow2, pow2_below, pow4
 from wavenorm._planning import Shape, fill
 from wavenorm._target import MIN_WAVES, Target
 
@@ -15,12 +15,10 @@ _SERIAL_VALUES = 2**15
 # The most that a program may read and still find in the cache, with the whole chip doing the same.
 _CACHED_BYTES = 256 * 1024
 # A split stores twelve bytes for each row. This keeps them under 5% of what it reads.
-_MIN_SPLIT_WIDTH = 192
+_MIN_SPLIT_WIDTH = 128
 # The partial results of a channel that one merging tile holds.
 _MAX_PARTIALS = 2048
 _MERGED_VALUES = 4096
-# Folding takes a batch that is deep enough to loop over.
-_MIN_FOLDED_BATCH = 32
 _SECTOR_BYTES = 32
 
 
@@ -46,7 +44,7 @@ def whole_tiling(problem: ChannelProblem, target: Target) -> Tiling | None:
         return tiling
 
     # Splitting would give these full tiles and wide accesses.
-    wasteful = members != pow2(members) if problem.interleaved else fold(problem) is not problem
+    wasteful = members != pow2(members) if problem.interleaved else fold(problem, target) is not problem
     short = problem.interleaved and problem.width < _MIN_SPLIT_WIDTH
     read = tiling.shape.rows // tiling.slots * members * problem.width * problem.bytes_read
     if _count_programs(problem, tiling) >= target.compute_units and (
@@ -58,13 +56,18 @@ def whole_tiling(problem: ChannelProblem, target: Target) -> Tiling | None:
     return narrow if _is_small(problem, narrow, target) else None
 
 
-def fold(problem: ChannelProblem) -> ChannelProblem:
+def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
     """Turn small planes into rows of pixels, if reading plane by plane would waste parts of sectors."""
     folded = problem.folded()
-    if folded is None or folded.width < _MIN_FOLDED_BATCH or folded.spread > _MAX_PARTIALS:
+    if folded is None or folded.width < _MIN_SPLIT_WIDTH or folded.spread > _MAX_PARTIALS:
         return problem
     plane_bytes = folded.spread * problem.itemsize
-    return folded if plane_bytes % _SECTOR_BYTES or plane_bytes < 4 * _SECTOR_BYTES else problem
+    ragged = plane_bytes % _SECTOR_BYTES or plane_bytes < 4 * _SECTOR_BYTES
+    # Pixels use up a channel's partial results, which may leave too few splits to fill the chip.
+    tiling = split_tiling(folded, target)
+    programs = ceil_div(folded.rows.size, tiling.shape.rows) * tiling.splits
+    enough = min(0.9 * target.compute_units, folded.rows.size * folded.width / _SERIAL_VALUES)
+    return folded if ragged and programs >= enough else problem
 
 
 def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
@@ -93,7 +96,7 @@ def frozen_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
 def merge_tiling(problem: ChannelProblem, partials: int, target: Target) -> Tiling:
     """Hold each channel's partial results in one row. Blocks go up in fours, so that few are compiled."""
-    block = min(pow2(partials) << (pow2(partials).bit_length() + 1) % 2, _MAX_PARTIALS)
+    block = min(pow4(partials), _MAX_PARTIALS)
     slots = min(pow2(problem.members), _MERGED_VALUES // block)
     threads = MIN_WAVES * target.wave
     # Latency sets this launch's time, so a program takes no more sets than give each thread a value.

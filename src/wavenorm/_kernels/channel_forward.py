@@ -165,7 +165,7 @@ def _store_statistics(
     store_statistic(tensors.variance, rows.sets, unbiased, rows.first)
     if tensors.next_mean is not None:
         if tensors.batches is not None:
-            momentum = tl.div_rn(1.0, (tl.load(tensors.batches.pointer) + 1).to(tl.float32))
+            momentum = tl.div_rn(1.0, tl.load(tensors.batches.pointer).to(tl.float32))
         mean = (1 - momentum) * load_statistic(tensors.running_mean, rows.sets) + momentum * moments.mean
         variance = (1 - momentum) * load_statistic(tensors.running_var, rows.sets) + momentum * unbiased
         store_statistic(tensors.next_mean, rows.sets, tl.div_rn(mean, samples.to(tl.float32)), rows.first)
