@@ -43,7 +43,7 @@ BAD = [
     ({"round_before_weight": "yes"}, TypeError, "round_before_weight must be"),
     ({"memory_format": torch.channels_last}, ValueError, "needs input of rank 4, but its rank is 2"),
     ({"memory_format": "last"}, TypeError, "memory_format must be a torch.memory_format"),
-    ({"gate": None}, TypeError, "gate"),
+    ({"swish": None}, TypeError, "swish"),
 ]
 
 

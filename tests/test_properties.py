@@ -13,8 +13,7 @@ from support import DTYPES, ON_GPU, as_leaf, assert_accurate, each_regime, leaf,
 import wavenorm as wn
 from wavenorm._target import TARGETS
 
-# Smooth ones only: a value within rounding of a kink may fall on either side of it.
-ACTIVATIONS = [None, None, "silu", "gelu_tanh", "sigmoid"]
+ACTIVATIONS = [None, None, "silu", "gelu_tanh", "sigmoid", "relu"]
 
 
 @st.composite
@@ -34,16 +33,31 @@ def calls(draw):
         "memory_format": draw(st.sampled_from([None, torch.preserve_format, torch.contiguous_format])),
         "input": as_leaf(draw(views(shape))),
     }
+
+    def varies(size):
+        # Each slice of a parameter takes a program, and the interpreter is slow to run many.
+        return (ON_GPU or size <= 4) and draw(st.booleans())
+
     for name in ("weight", "bias", "input_bias"):
         if draw(st.booleans()):
-            leading = [
-                draw(st.sampled_from([1, size])) for size in shape[draw(st.integers(0, start)) : start]
-            ]
+            leading = [size if varies(size) else 1 for size in shape[draw(st.integers(0, start)) : start]]
             kwargs[name] = as_leaf(draw(views(leading + shape[start:stop])))
     if draw(st.booleans()):
         kwargs |= {
             "residual": as_leaf(draw(views(shape))),
             "residual_dtype": draw(st.sampled_from([None, *DTYPES])),
+        }
+    for name in ("mod_scale", "mod_shift"):
+        if draw(st.integers(0, 2)) == 2:
+            sizes = [size if start <= axis < stop or varies(size) else 1 for axis, size in enumerate(shape)]
+            kwargs[name] = as_leaf(draw(views(sizes)))
+    for name in ("post_residual", "gate"):
+        if draw(st.integers(0, 2)) == 2:
+            kwargs[name] = as_leaf(draw(views(shape)))
+    if "gate" in kwargs:
+        kwargs |= {
+            "gate_first": draw(st.booleans()),
+            "gate_activation": draw(st.sampled_from(["silu", "sigmoid"])),
         }
     functions = [wn.add_layer_norm, wn.add_rms_norm] if "residual" in kwargs else [wn.layer_norm, wn.rms_norm]
     return draw(st.sampled_from(functions)), kwargs

@@ -24,6 +24,11 @@ CALLS = {
         (leaf(6, 32, dtype=BF16), leaf(6, 32), 32, leaf(32), leaf(32)),
         {"input_bias": leaf(32), "activation": "silu", "num_groups": 2, "round_before_weight": True},
     ),
+    "gated": lambda: (
+        wn.rms_norm,
+        (leaf(2, 3, 32), 32, leaf(32)),
+        {"gate": leaf(2, 3, 32, dtype=BF16), "post_residual": leaf(2, 3, 32), "mod_scale": leaf(2, 1, 32)},
+    ),
     "shared gradient": lambda: (wn.add_rms_norm, (leaf(6, 32), leaf(6, 32), 32, randn(32)), {}),
     "channels-last": lambda: (
         wn.rms_norm,
@@ -61,10 +66,13 @@ def _fresh_compiler():
 def test_schemas_stay_as_exported_programs_store_them():
     options = (
         "bool centred, int start, int stop, int groups, float eps, float weight_offset, "
-        "ScalarType? rounding, str? activation, ScalarType sum_dtype, ScalarType out_dtype, "
-        "MemoryFormat memory_format"
+        "ScalarType? rounding, str? activation, bool gate_first, str gate_activation, "
+        "ScalarType sum_dtype, ScalarType out_dtype, MemoryFormat memory_format"
     )
-    parameters = "Tensor? weight, Tensor? bias, Tensor? input_bias"
+    parameters = (
+        "Tensor? weight, Tensor? bias, Tensor? input_bias, Tensor? mod_scale, Tensor? mod_shift, "
+        "Tensor? gate, Tensor? post_residual"
+    )
     assert str(FORWARD._schema) == (
         f"wavenorm::row_norm(Tensor input, Tensor? residual, {parameters}, {options}) "
         "-> (Tensor, Tensor, Tensor, Tensor)"
@@ -72,7 +80,7 @@ def test_schemas_stay_as_exported_programs_store_them():
     assert str(BACKWARD._schema) == (
         f"wavenorm::row_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, {parameters}, "
         "Tensor? mean, Tensor rstd, bool[] needed, ScalarType input_dtype, ScalarType? residual_dtype, "
-        f"{options}) -> Tensor[]"
+        f"bool bends, {options}) -> Tensor[]"
     )
 
 
@@ -85,7 +93,12 @@ def test_opcheck(make):
     input, residual, *parameters = (tensor if tensor is None else tensor.detach() for tensor in inputs)
     output, total, mean, rstd = FORWARD(input, residual, *parameters, *norm)
     saved = (None, input) if residual is None else (total.clone(), total)
-    request = (needed, input.dtype, None if residual is None else residual.dtype)
+    request = (
+        needed,
+        input.dtype,
+        None if residual is None else residual.dtype,
+        norm.bends(inputs.gate is not None),
+    )
     arguments = (output, *saved, *parameters, mean if norm.centred else None, rstd, *request, *norm)
     assert set(torch.library.opcheck(BACKWARD, arguments).values()) == {"SUCCESS"}
 

@@ -21,7 +21,7 @@ from wavenorm._rows.family import ROWS
 
 _SLACK = 1.5
 _FLOOR = 2 * torch.finfo(torch.float32).eps
-# Each has `in_float64` and `term_sizes`.
+# Each has `in_float64`, `term_sizes` and `before_activation`.
 _FAMILY_RULES: dict[Family, Any] = {ROWS: rows, CHANNELS: channels}
 
 
@@ -93,7 +93,7 @@ def _clear_of_kinks(
 ) -> torch.Tensor:
     """Zero a gradient wherever an allowed error could put the activation on its other slope."""
     for kink in KINKS.get(norm.activation, ()):
-        near = (family.reference(wide, norm._replace(activation=None))["output"] - kink).abs() <= floor
+        near = (_FAMILY_RULES[family].before_activation(wide, norm) - kink).abs() <= floor
         grad = grad.masked_fill(near, 0) if near.any() else grad
     return grad
 

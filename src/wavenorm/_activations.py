@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 Activation = Literal["relu", "relu6", "leaky_relu", "silu", "sigmoid", "gelu", "gelu_tanh"]
+GateActivation = Literal["silu", "sigmoid"]
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": F.relu,

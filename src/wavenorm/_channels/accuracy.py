@@ -50,3 +50,8 @@ def term_sizes(
         "grad_mod_scale": terms * grad * affine,
         "grad_mod_shift": terms * grad,
     }
+
+
+def before_activation(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> torch.Tensor:
+    """Return the activation's argument."""
+    return reference.channel_norm(inputs, norm._replace(activation=None))["output"]

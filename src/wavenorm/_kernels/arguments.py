@@ -91,6 +91,8 @@ class Steps(NamedTuple):
     sum_dtype: str
     rounding: str
     activation: str
+    gate_first: bool
+    gate_activation: str
 
 
 class ForwardTensors(NamedTuple):
@@ -101,6 +103,10 @@ class ForwardTensors(NamedTuple):
     residual: Operand | None = None
     weight: Operand | None = None
     bias: Operand | None = None
+    mod_scale: Operand | None = None
+    mod_shift: Operand | None = None
+    gate: Operand | None = None
+    post_residual: Operand | None = None
     output: Operand | None = None
     sum: Operand | None = None
     mean: Operand | None = None
@@ -119,12 +125,20 @@ class BackwardTensors(NamedTuple):
     input_bias: Operand | None = None
     weight: Operand | None = None
     bias: Operand | None = None
+    mod_scale: Operand | None = None
+    mod_shift: Operand | None = None
+    gate: Operand | None = None
+    post_residual: Operand | None = None
     grad_sum: Operand | None = None
     grad_input: Operand | None = None
     grad_residual: Operand | None = None
     grad_weight: Operand | None = None
     grad_bias: Operand | None = None
     grad_input_bias: Operand | None = None
+    grad_mod_scale: Operand | None = None
+    grad_mod_shift: Operand | None = None
+    grad_gate: Operand | None = None
+    grad_post_residual: Operand | None = None
     drift: Operand | None = None
     stretch: Operand | None = None
 

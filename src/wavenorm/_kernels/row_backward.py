@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import (
+    load_parameter,
     load_statistic,
     load_tile,
     store_parameter,
@@ -23,17 +24,23 @@ from wavenorm._kernels.access import (
     store_tile,
 )
 from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
-from wavenorm._kernels.elementwise import activate_backward, round_to
-from wavenorm._kernels.row_steps import affine, load_affine, load_sum
+from wavenorm._kernels.elementwise import activate, activate_backward, round_to
+from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum, load_unmodulated
 from wavenorm._kernels.tiling import Span, block_of, column_spans, count_row_tiles, locate, row_span, row_sum
 
 
 class Terms(NamedTuple):
-    """One chunk of x, of g, and of the gradient of the activation's argument."""
+    """One chunk of x, of g, and of the gradient of the activation's argument.
+
+    `gate_term` is the gate's gradient. For a gate that comes first, it is that for each unit of the
+    gated value's gradient, and `opening` is the gate's activation.
+    """
 
     x: Any
     g: Any
     grad_z: Any
+    opening: Any
+    gate_term: Any
 
 
 @triton.jit
@@ -43,13 +50,13 @@ def _new_totals(columns: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _accumulate(tensor: Operand, totals: tl.tuple, chunks: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def _accumulate(WANTED: tl.constexpr, totals: tl.tuple, chunks: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
     """Add a tile to a parameter's gradient, if that is wanted.
 
     A strided tile's rows share a wave, so they are cheap to sum at once, which saves registers.
     Otherwise they lie in different waves, and meet only in `_store_totals`.
     """
-    if tensor is not None:
+    if WANTED:
         updated: tl.tuple = ()
         for chunk in tl.static_range(len(totals)):
             value = tl.sum(chunks[chunk], 1 - TILE.axis, keep_dims=True) if TILE.strided else chunks[chunk]
@@ -69,6 +76,30 @@ def _store_totals(
 
 
 @triton.jit
+def _demodulate(
+    tensors: BackwardTensors,
+    weight_offset: tl.tensor,
+    program: tl.tuple,
+    columns: tl.tuple,
+    scales: tl.tuple,
+    shifts: tl.tuple,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """From totals for the folded scale and shift, store `mod_scale`'s, and return the weight's and bias's."""
+    weights: tl.tuple = ()
+    biases: tl.tuple = ()
+    modulations: tl.tuple = ()
+    for chunk in tl.static_range(len(columns)):
+        weight, bias = load_unmodulated(tensors, weight_offset, program, columns[chunk], TILE)
+        modulation = 1 + load_parameter(tensors.mod_scale, program, columns[chunk], TILE)
+        weights += (scales[chunk] * modulation,)
+        biases += (shifts[chunk] * modulation,)
+        modulations += (scales[chunk] * weight + (0.0 if tensors.bias is None else shifts[chunk] * bias),)
+    _store_totals(tensors.grad_mod_scale, program, columns, modulations, TILE)
+    return weights, biases
+
+
+@triton.jit
 def _recompute(
     tensors: BackwardTensors,
     program: tl.tuple,
@@ -84,15 +115,41 @@ def _recompute(
     """Return the terms for each chunk of a tile."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
-        scale, shift = parameters[chunk]
-        x = (load_sum(tensors, None, program, rows, columns[chunk], STEPS, TILE, EVICT) - mean) * rstd
-        if STEPS.centred and STEPS.activation != "":
+        span = columns[chunk]
+        h = load_sum(tensors, None, program, rows, span, STEPS, TILE, EVICT)
+        gate = load_optional(tensors.gate, rows, span, EVICT)
+        x = ((gated(h, gate, STEPS) if STEPS.gate_first else h) - mean) * rstd
+        if STEPS.centred and (STEPS.activation != "" or tensors.gate is not None):
             # Past the row's end x is -mean * rstd, which may round to infinity and spoil the sums.
-            x = tl.where(columns[chunk].mask, x, 0.0)
-        grad_y = load_tile(tensors.grad_output, rows, columns[chunk], EVICT)
-        grad_z = activate_backward(grad_y, affine(x, scale, shift, STEPS), tl.constexpr(STEPS.activation))
-        chunks += ((x, grad_z * scale, grad_z),)
+            x = tl.where(span.mask, x, 0.0)
+        grad = load_tile(tensors.grad_output, rows, span, EVICT)
+        z = affine(
+            tensors, x, parameters[chunk], load_optional(tensors.post_residual, rows, span, EVICT), STEPS
+        )
+        opening = gated(1.0, gate, STEPS) if STEPS.gate_first else 0.0
+        if tensors.gate is None:
+            gate_term = 0.0
+        elif STEPS.gate_first:
+            gate_term = activate_backward(h, gate, tl.constexpr(STEPS.gate_activation))
+        else:
+            ungated = activate(z, tl.constexpr(STEPS.activation))
+            gate_term = activate_backward(grad * ungated, gate, tl.constexpr(STEPS.gate_activation))
+            grad = gated(grad, gate, STEPS)
+        grad_z = activate_backward(grad, z, tl.constexpr(STEPS.activation))
+        chunks += ((x, grad_z * parameters[chunk][0], grad_z, opening, gate_term),)
     return [Terms(*terms) for terms in chunks]
+
+
+@triton.jit
+def _write_late(
+    tensors: BackwardTensors, rows: Span, columns: tl.tuple, terms: tl.tuple, STEPS: tl.constexpr
+) -> None:
+    """Store the gradients of the activations that come after the statistics, which need no row sums."""
+    for chunk in tl.static_range(len(columns)):
+        if tensors.grad_post_residual is not None:
+            store_tile(tensors.grad_post_residual, rows, columns[chunk], terms[chunk].grad_z, "")
+        if tensors.grad_gate is not None and not STEPS.gate_first:
+            store_tile(tensors.grad_gate, rows, columns[chunk], terms[chunk].gate_term, "")
 
 
 @triton.jit
@@ -105,11 +162,16 @@ def _write(
     rstd: tl.tensor,
     drift: tl.tensor,
     stretch: tl.tensor,
+    STEPS: tl.constexpr,
 ) -> tl.tuple:
     """Store and return a tile of grad_h. `drift` and `stretch` come divided by the width."""
     grad_hs: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
         grad_h = rstd * (terms[chunk].g - drift - terms[chunk].x * stretch)
+        if STEPS.gate_first:
+            if tensors.grad_gate is not None:
+                store_tile(tensors.grad_gate, rows, columns[chunk], grad_h * terms[chunk].gate_term, "")
+            grad_h *= terms[chunk].opening
         if tensors.grad_sum is not None:
             grad_h += grad_sums[chunk]
         if tensors.grad_input is not None:
@@ -131,6 +193,13 @@ def row_backward(
     TILE: tl.constexpr,
 ) -> None:
     """Compute the gradients whose operands are present."""
+    MODULATED: tl.constexpr = tensors.grad_mod_scale is not None
+    PRODUCTS: tl.constexpr = tensors.grad_weight is not None or MODULATED
+    SUMS: tl.constexpr = (
+        tensors.grad_bias is not None
+        or tensors.grad_mod_shift is not None
+        or (MODULATED and tensors.bias is not None)
+    )
     program = locate(space, False, TILE)
     columns = column_spans(space, program, program[0] * space.segment_width, TILE)
     parameters = [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
@@ -154,8 +223,9 @@ def row_backward(
         )
 
         products = [term.grad_z * round_to(term.x, tl.constexpr(STEPS.rounding)) for term in terms]
-        weight_totals = _accumulate(tensors.grad_weight, weight_totals, products, TILE)
-        bias_totals = _accumulate(tensors.grad_bias, bias_totals, [term.grad_z for term in terms], TILE)
+        weight_totals = _accumulate(PRODUCTS, weight_totals, products, TILE)
+        bias_totals = _accumulate(SUMS, bias_totals, [term.grad_z for term in terms], TILE)
+        _write_late(tensors, rows, columns, terms, STEPS)
 
         if TILE.measure:
             drift = row_sum([term.g for term in terms], TILE) if STEPS.centred else 0.0
@@ -171,13 +241,28 @@ def row_backward(
                     tensors, program, rows, columns, parameters, mean, rstd, STEPS, TILE, "evict_first"
                 )
             grad_hs = _write(
-                tensors, rows, columns, terms, grad_sums, rstd, drift / space.width, stretch / space.width
+                tensors,
+                rows,
+                columns,
+                terms,
+                grad_sums,
+                rstd,
+                drift / space.width,
+                stretch / space.width,
+                STEPS,
             )
-            input_bias_totals = _accumulate(tensors.grad_input_bias, input_bias_totals, grad_hs, TILE)
+            input_bias_totals = _accumulate(
+                tensors.grad_input_bias is not None, input_bias_totals, grad_hs, TILE
+            )
         else:
             store_statistic(tensors.drift, rows, drift, rows.mask)
             store_statistic(tensors.stretch, rows, stretch, rows.mask)
 
+    _store_totals(tensors.grad_mod_shift, program, columns, bias_totals, TILE)
+    if tensors.mod_scale is not None:
+        weight_totals, bias_totals = _demodulate(
+            tensors, weight_offset, program, columns, weight_totals, bias_totals, TILE
+        )
     _store_totals(tensors.grad_weight, program, columns, weight_totals, TILE)
     _store_totals(tensors.grad_bias, program, columns, bias_totals, TILE)
     _store_totals(tensors.grad_input_bias, program, columns, input_bias_totals, TILE)

@@ -20,8 +20,37 @@ from wavenorm._kernels.moments import (
     start_loop,
     tile_moments,
 )
-from wavenorm._kernels.row_steps import affine, load_affine, load_sum
+from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum
 from wavenorm._kernels.tiling import Span, column_spans, locate, row_span
+
+
+@triton.jit
+def _gate_first(
+    tensors: ForwardTensors,
+    rows: Span,
+    columns: tl.tuple,
+    values: tl.tuple,
+    STEPS: tl.constexpr,
+    EVICT: tl.constexpr,
+) -> tl.tuple:
+    if STEPS.gate_first:
+        products: tl.tuple = ()
+        for chunk in tl.static_range(len(columns)):
+            products += (gated(values[chunk], load_tile(tensors.gate, rows, columns[chunk], EVICT), STEPS),)
+        values = products
+    return values
+
+
+@triton.jit
+def _read_late(tensors: ForwardTensors, rows: Span, columns: tl.tuple, STEPS: tl.constexpr) -> tl.tuple:
+    """Return each chunk of the activations that come after the statistics: (post_residual, gate)."""
+    return [
+        (
+            load_optional(tensors.post_residual, rows, span, ""),
+            0.0 if STEPS.gate_first else load_optional(tensors.gate, rows, span, ""),
+        )
+        for span in columns
+    ]
 
 
 @triton.jit
@@ -41,7 +70,7 @@ def _read(
     if tensors.sum is not None:
         for chunk in tl.static_range(len(columns)):
             store_tile(tensors.sum, rows, columns[chunk], values[chunk], "")
-    return values
+    return _gate_first(tensors, rows, columns, values, STEPS, EVICT)
 
 
 @triton.jit
@@ -56,6 +85,7 @@ def _read_again(
     """Return what `_read` did. A stored sum is one read, and right even if it overwrote the residual."""
     if tensors.sum is not None:
         values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
+        values = _gate_first(tensors, rows, columns, values, STEPS, "evict_first")
     else:
         values = _read(tensors, program, rows, columns, STEPS, TILE, "evict_first")
     return values
@@ -106,6 +136,7 @@ def _write(
     rows: Span,
     columns: tl.tuple,
     values: tl.tuple,
+    late: tl.tuple,
     prefetched: tl.tuple,
     mean: tl.tensor,
     rstd: tl.tensor,
@@ -117,11 +148,15 @@ def _write(
     EVICT: tl.constexpr = "evict_first" if TILE.looped else ""
     for chunk in tl.static_range(len(columns)):
         if len(prefetched) > 0:
-            scale, shift = prefetched[chunk]
+            parameters = prefetched[chunk]
         else:
-            scale, shift = load_affine(tensors, weight_offset, program, columns[chunk], TILE)
-        z = affine((values[chunk] - mean) * rstd, scale, shift, STEPS)
-        store_tile(tensors.output, rows, columns[chunk], activate(z, tl.constexpr(STEPS.activation)), EVICT)
+            parameters = load_affine(tensors, weight_offset, program, columns[chunk], TILE)
+        post_residual, gate = late[chunk]
+        z = affine(tensors, (values[chunk] - mean) * rstd, parameters, post_residual, STEPS)
+        result = activate(z, tl.constexpr(STEPS.activation))
+        if tensors.gate is not None and not STEPS.gate_first:
+            result = gated(result, gate, STEPS)
+        store_tile(tensors.output, rows, columns[chunk], result, EVICT)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -134,7 +169,7 @@ def row_forward(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Compute activate((h - mean) * rstd * (weight + weight_offset) + bias), with `load_sum`'s h."""
+    """Compute activate((h - mean) * rstd * scale + shift + post_residual), with a gate on h or on that."""
     HELD: tl.constexpr = TILE.chunks * TILE.block
     # An applying launch starts where the measuring one ended, with what is still in the cache.
     program = locate(space, not TILE.measure, TILE)
@@ -151,6 +186,7 @@ def row_forward(
         tensors, program, rows, columns, STEPS, TILE, "evict_first" if TILE.looped and TILE.apply else ""
     )
     # The compiler moves no load across the sums' barriers, where it would wait for the cache.
+    late = _read_late(tensors, rows, columns, STEPS)
     prefetched = (
         [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]
         if TILE.prefetch
@@ -167,7 +203,9 @@ def row_forward(
     if TILE.apply:
         mean = moments.mean
         rstd = tl.rsqrt(moments.squares / space.width + eps)
-        _write(tensors, program, rows, columns, values, prefetched, mean, rstd, weight_offset, STEPS, TILE)
+        _write(
+            tensors, program, rows, columns, values, late, prefetched, mean, rstd, weight_offset, STEPS, TILE
+        )
         store_statistic(tensors.mean, rows, mean, rows.mask & (start == 0))
         store_statistic(tensors.rstd, rows, rstd, rows.mask & (start == 0))
         if TILE.looped:
@@ -178,7 +216,20 @@ def row_forward(
                 spans = column_spans(space, program, start + looped - done, TILE)
                 again = _read_again(tensors, program, rows, spans, STEPS, TILE)
                 early = [load_affine(tensors, weight_offset, program, span, TILE) for span in spans]
-                _write(tensors, program, rows, spans, again, early, mean, rstd, weight_offset, STEPS, TILE)
+                _write(
+                    tensors,
+                    program,
+                    rows,
+                    spans,
+                    again,
+                    _read_late(tensors, rows, spans, STEPS),
+                    early,
+                    mean,
+                    rstd,
+                    weight_offset,
+                    STEPS,
+                    TILE,
+                )
     else:
         store_statistic(tensors.partial_mean, rows, moments.mean, rows.mask)
         store_statistic(tensors.partial_squares, rows, moments.squares, rows.mask)

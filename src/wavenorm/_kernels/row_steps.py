@@ -5,7 +5,7 @@ import triton.language as tl
 
 from wavenorm._kernels.access import load_parameter, load_tile
 from wavenorm._kernels.arguments import Operand
-from wavenorm._kernels.elementwise import round_to
+from wavenorm._kernels.elementwise import activate, round_to
 from wavenorm._kernels.tiling import Span
 
 
@@ -32,7 +32,19 @@ def load_sum(
 
 
 @triton.jit
-def load_affine(
+def load_optional(tensor: Operand, rows: Span, columns: Span, EVICT: tl.constexpr) -> tl.tensor:
+    """Load one chunk of an activation, or zero if it is absent."""
+    return 0.0 if tensor is None else load_tile(tensor, rows, columns, EVICT)
+
+
+@triton.jit
+def gated(value: tl.tensor, gate: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    """Multiply a value by a gate's activation."""
+    return value * activate(gate, tl.constexpr(STEPS.gate_activation))
+
+
+@triton.jit
+def load_unmodulated(
     tensors: tl.tuple, weight_offset: tl.tensor, program: tl.tuple, columns: Span, TILE: tl.constexpr
 ) -> tl.tuple:
     """Return one chunk of (weight + weight_offset, bias), any of which may be absent."""
@@ -44,6 +56,32 @@ def load_affine(
 
 
 @triton.jit
-def affine(normalized: tl.tensor, scale: tl.tensor, shift: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+def load_affine(
+    tensors: tl.tuple, weight_offset: tl.tensor, program: tl.tuple, columns: Span, TILE: tl.constexpr
+) -> tl.tuple:
+    """Return one chunk of (scale, shift), with the modulation folded in."""
+    scale, shift = load_unmodulated(tensors, weight_offset, program, columns, TILE)
+    if tensors.mod_scale is not None:
+        modulation = 1 + load_parameter(tensors.mod_scale, program, columns, TILE)
+        scale *= modulation
+        if tensors.bias is not None:
+            shift *= modulation
+    if tensors.mod_shift is not None:
+        shift += load_parameter(tensors.mod_shift, program, columns, TILE)
+    return scale, shift
+
+
+@triton.jit
+def affine(
+    tensors: tl.tuple,
+    normalized: tl.tensor,
+    parameters: tl.tuple,
+    post_residual: tl.tensor,
+    STEPS: tl.constexpr,
+) -> tl.tensor:
     """Return the activation's argument."""
-    return round_to(normalized, tl.constexpr(STEPS.rounding)) * scale + shift
+    scale, shift = parameters
+    z = round_to(normalized, tl.constexpr(STEPS.rounding)) * scale + shift
+    if tensors.post_residual is not None:
+        z += post_residual
+    return z

@@ -20,16 +20,16 @@ Gradient = torch.Tensor | None
 def _save(ctx: Any, family: Family, tensors: Named, norm: Norm) -> list[torch.Tensor]:
     """Keep what backward needs. Return the results that have no gradient."""
     needed = ctx.needs_input_grad
-    saved, dtypes, constant = family.keep(tensors, norm, needed)
+    saved, details, constant = family.keep(tensors, norm, needed)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*saved)
-    ctx.problem = family, norm, needed, dtypes
+    ctx.problem = family, norm, needed, details
     return constant
 
 
 def _unpack(problem: tuple[Any, ...]) -> tuple[Family, Norm, Request]:
-    family, norm, needed, dtypes = problem
-    return family, norm, family.request(needed[: op_fields(family.inputs)], *dtypes)
+    family, norm, needed, details = problem
+    return family, norm, family.request(needed[: op_fields(family.inputs)], *details)
 
 
 def _backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:

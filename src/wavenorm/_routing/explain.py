@@ -39,11 +39,11 @@ def _plan_backward(
 ) -> Plan:
     """Plan for gradients that are laid out like the results."""
     specs = {**dict.fromkeys(family.inputs._fields), **forward._buffers.inputs, **forward._buffers.outputs}
-    saved, dtypes, _ = family.keep(specs, norm, needed)
+    saved, details, _ = family.keep(specs, norm, needed)
     result = family.result(specs)
     grads = (result,) if isinstance(result, Spec) else result
     inputs = present(family.backward_inputs, grads + saved)
-    return family.plan_backward(norm, inputs, family.request(needed, *dtypes), target)
+    return family.plan_backward(norm, inputs, family.request(needed, *details), target)
 
 
 def _spec(tensor: torch.Tensor) -> Spec:

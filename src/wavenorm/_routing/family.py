@@ -33,7 +33,7 @@ class Family:
     options: Any
     # What a call computes. Here and in `inputs`, the op leaves out the fields that have defaults.
     norm: Any
-    # What backward is asked for: (a flag for each input, the input's dtype, the residual's).
+    # What backward is asked for: a flag for each input, and then what `keep` says.
     request: Any
     # The op's results, of which those that the caller gets come first.
     outputs: tuple[str, ...]
@@ -48,7 +48,7 @@ class Family:
     autocast_op: Callable[[Any], str]
     # The caller's result, from the inputs and outputs.
     result: Callable[[Named], Any]
-    # From those and the flags: (what backward keeps, the request's dtypes, results without a gradient).
+    # From those and the flags: (what backward keeps, the rest of the request, results without a gradient).
     keep: Callable[[Named, Norm, Sequence[bool]], tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]]
 
     forward_outputs: Callable[[Norm, Specs, bool], dict[str, Spec]]

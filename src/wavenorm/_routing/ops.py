@@ -56,9 +56,10 @@ def split_forward(family: Family, arguments: Sequence[Any]) -> tuple[Inputs, Nor
 
 
 def _split_backward(family: Family, arguments: Sequence[Any]) -> tuple[dict[str, Any], Request, Norm]:
-    needed, input_dtype, residual_dtype, *norm = arguments[len(family.backward_inputs) :]
-    request = family.request(tuple(needed), input_dtype, residual_dtype)
-    return present(family.backward_inputs, arguments), request, family.norm(*norm)
+    needed, *others = arguments[len(family.backward_inputs) :]
+    count = len(family.request._fields) - 1
+    request = family.request(tuple(needed), *others[:count])
+    return present(family.backward_inputs, arguments), request, family.norm(*others[count:])
 
 
 def _gradient_names(family: Family, request: Request) -> list[str]:

@@ -28,24 +28,39 @@ def term_sizes(
     statistics = reference.statistics(inputs, norm)
     rstd = statistics["rstd"]
     conditioning = largest(statistics["mean"] * rstd) if norm.centred else 0.0
-    bare = norm._replace(weight_offset=0.0, rounding=None, activation=None, out_dtype=torch.float32)
-    x = (
-        1
-        + conditioning
-        + largest(reference.row_norm(inputs._replace(weight=None, bias=None), bare)["output"])
-    )
-    scale = 1.0 if inputs.weight is None else largest(inputs.weight.float() + norm.weight_offset)
-    output = x * scale + largest(inputs.bias)
+    bare = norm._replace(weight_offset=0.0, rounding=None, out_dtype=torch.float32)
+    bare_inputs = inputs._replace(weight=None, bias=None, mod_scale=None, mod_shift=None, post_residual=None)
+    x = 1 + conditioning + largest(before_activation(bare_inputs, bare))
+    weight = 1.0 if inputs.weight is None else largest(inputs.weight.float() + norm.weight_offset)
+    modulation = 1 + largest(inputs.mod_scale)
+    affine = x * weight + largest(inputs.bias)
+    argument = affine * modulation + largest(inputs.mod_shift) + largest(inputs.post_residual)
+    gate = 1 + largest(inputs.gate)
+    before, after = (gate, 1.0) if norm.gate_first else (1.0, gate)
     # An activation's slope inherits the error of its argument.
-    grad = largest(grads[0]) * (1 + output if norm.activation else 1)
-    grad_h = largest(rstd) * grad * scale * x + sum(map(largest, grads[1:]))
+    grad = largest(grads[0]) * after * (1 + argument if norm.activation else 1)
+    grad_gated = largest(rstd) * grad * weight * modulation * x
+    grad_h = grad_gated * before + sum(map(largest, grads[1:]))
+    output = (argument + bool(norm.activation)) * after
     rows = math.sqrt(rstd.numel())
     return {
-        "output": output + bool(norm.activation),
+        "output": output,
         "sum": largest(inputs.input) * 2**-24,
         "grad_input": grad_h,
         "grad_residual": grad_h,
-        "grad_weight": rows * grad * x,
-        "grad_bias": rows * grad,
+        "grad_weight": rows * grad * modulation * x,
+        "grad_bias": rows * grad * modulation,
         "grad_input_bias": rows * grad_h,
+        "grad_mod_scale": rows * grad * affine,
+        "grad_mod_shift": rows * grad,
+        "grad_post_residual": grad,
+        "grad_gate": grad_gated * largest(reference.summed(inputs, norm))
+        if norm.gate_first
+        else largest(grads[0]) * output,
     }
+
+
+def before_activation(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
+    """Return the activation's argument."""
+    ungated = inputs if norm.gate_first else inputs._replace(gate=None)
+    return reference.row_norm(ungated, norm._replace(activation=None))["output"]

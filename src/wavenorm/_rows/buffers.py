@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from wavenorm._layout import Spec, dense, dense_like, memory_order
-from wavenorm._rows.norm import PARAMETERS, Request, RowNorm
+from wavenorm._rows.norm import MODULATION, PARAMETERS, Request, RowNorm
 from wavenorm._rows.problem import statistics_shape
 
 
@@ -28,10 +28,12 @@ def backward_outputs(norm: RowNorm, inputs: Mapping[str, Spec], request: Request
     outputs = {}
     for name, gradient in request.gradients().items():
         if name in PARAMETERS:
-            outputs[gradient] = _in_column_order(inputs[name], input, norm)
-        else:
-            dtype = request.residual_dtype if name == "residual" else None
-            outputs[gradient] = dense_like(input, dtype or request.input_dtype, torch.preserve_format)
+            outputs[gradient] = _in_column_order(name, inputs, norm)
+        elif gradient != "grad_output":
+            dtypes = {"input": request.input_dtype, "residual": request.residual_dtype}
+            outputs[gradient] = dense_like(
+                input, dtypes.get(name) or inputs[name].dtype, torch.preserve_format
+            )
     return outputs
 
 
@@ -44,7 +46,7 @@ def parameter_copies(norm: RowNorm, inputs: Mapping[str, Spec]) -> dict[str, Spe
     order = _column_order(input, norm)
     if order == sorted(order):
         return {}
-    copies = {name: _in_column_order(inputs[name], input, norm) for name in PARAMETERS if name in inputs}
+    copies = {name: _in_column_order(name, inputs, norm) for name in PARAMETERS if name in inputs}
     return {name: copy for name, copy in copies.items() if copy.strides != inputs[name].strides}
 
 
@@ -56,7 +58,9 @@ def _column_order(input: Spec, norm: RowNorm) -> list[int]:
     return [axis - norm.stop for axis in order if norm.start <= axis < norm.stop]
 
 
-def _in_column_order(parameter: Spec, input: Spec, norm: RowNorm) -> Spec:
+def _in_column_order(name: str, inputs: Mapping[str, Spec], norm: RowNorm) -> Spec:
+    parameter, input = inputs[name], inputs["input"]
     rank, columns = len(parameter.shape), _column_order(input, norm)
-    order = [*range(rank - len(columns)), *(rank + axis for axis in columns)]
+    stop = norm.stop if name in MODULATION else rank
+    order = [*range(stop - len(columns)), *range(stop, rank), *(stop + axis for axis in columns)]
     return dense(parameter.shape, parameter.dtype, parameter.device, order)

@@ -18,8 +18,8 @@ from wavenorm._checks import (
     real,
 )
 from wavenorm._errors import ArgumentError
-from wavenorm._layout import Spec
-from wavenorm._rows.norm import PARAMETERS, Inputs, RowNorm
+from wavenorm._layout import Spec, holds
+from wavenorm._rows.norm import MODULATION, PARAMETERS, Inputs, RowNorm
 from wavenorm._rows.problem import STATISTICS, statistics_shape
 
 _COMPLEX = (torch.complex64, torch.complex128)
@@ -36,6 +36,8 @@ class Options(NamedTuple):
     round_before_weight: Any
     weight_offset: Any
     activation: Any
+    gate_first: Any
+    gate_activation: Any
     out_dtype: Any
     memory_format: Any
     residual_dtype: Any = None
@@ -47,6 +49,7 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> RowNorm:
     start, stop = _normalized_axes(options, input.shape)
     _check_tensors(options.centred, inputs, start, stop)
     check_activation(options.activation)
+    _check_gate(options.gate_first, options.gate_activation, inputs.gate)
     weight_offset = real("weight_offset", options.weight_offset)
     if inputs.weight is None and weight_offset != 0:
         raise ArgumentError(f"weight_offset={weight_offset} needs a weight, but weight is None")
@@ -72,6 +75,8 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> RowNorm:
         weight_offset,
         rounding,
         options.activation,
+        bool(options.gate_first),
+        options.gate_activation,
         float_dtype("residual_dtype", options.residual_dtype, sum_dtype),
         output_dtype(options.out_dtype, input.dtype, autocast),
         output_format(options.memory_format, memory_format, len(input.shape)),
@@ -91,10 +96,21 @@ def check_against(norm: RowNorm, tensors: Mapping[str, Spec]) -> None:
     group_count(norm.groups, input.shape[norm.start], "normalized_shape[0]")
     check_activation(norm.activation)
     inputs: Inputs[Any] = Inputs(*map(tensors.get, Inputs._fields))
+    _check_gate(norm.gate_first, norm.gate_activation, inputs.gate)
     _check_tensors(norm.centred, inputs, norm.start, norm.stop)
     for name in tensors.keys() - Inputs._fields:
         shape = statistics_shape(input.shape, norm) if name in STATISTICS else tuple(input.shape)
         check_saved(name, tensors[name], shape, input.device)
+
+
+def _check_gate(first: object, activation: object, gate: object) -> None:
+    if activation not in ("silu", "sigmoid"):
+        raise ArgumentError(f"gate_activation must be 'silu' or 'sigmoid', but got {activation!r}")
+    if first not in (True, False):
+        raise TypeError(f"gate_first must be a bool, but got {first!r}")
+    if gate is None and (first or activation != "silu"):
+        option = "gate_first=True" if first else f"gate_activation={activation!r}"
+        raise ArgumentError(f"{option} needs a gate, but gate is None")
 
 
 def _normalized_axes(options: Options, shape: Sequence[int]) -> tuple[int, int]:
@@ -134,9 +150,16 @@ def _check_tensors(centred: bool, inputs: Inputs[torch.Tensor | Spec], start: in
             continue
         shape = tuple(tensor.shape)
         check_tensor(name, tensor, input.device, dtypes)
-        if name == "residual" and shape != tuple(input.shape):
-            raise ArgumentError(f"residual must have input's shape, {tuple(input.shape)}, but has {shape}")
-        if name in PARAMETERS and not _covers(shape, input.shape[:start], tuple(input.shape[start:stop])):
+        if name not in PARAMETERS:
+            if shape != tuple(input.shape):
+                raise ArgumentError(f"{name} must have input's shape, {tuple(input.shape)}, but has {shape}")
+        elif name in MODULATION:
+            if not _modulates(shape, input.shape, range(start, stop)):
+                raise ArgumentError(
+                    f"{name} must have input's shape, {tuple(input.shape)}, with 1 for any axes that are "
+                    f"not normalized, but has shape {shape}"
+                )
+        elif not _covers(shape, input.shape[:start], tuple(input.shape[start:stop])):
             raise ArgumentError(
                 f"{name} must have shape {tuple(input.shape[start:stop])}, after any axes that broadcast "
                 f"to input's leading {tuple(input.shape[:start])}, but has shape {shape}"
@@ -148,3 +171,9 @@ def _covers(shape: tuple[int, ...], leading: Sequence[int], normalized: tuple[in
     if extra < 0 or extra > len(leading) or shape[extra:] != normalized:
         return False
     return all(shape[axis] in (1, leading[axis - extra]) for axis in range(extra))
+
+
+def _modulates(shape: tuple[int, ...], full: Sequence[int], normalized: range) -> bool:
+    return len(shape) == len(full) and all(
+        (axis not in normalized and holds(size == 1)) or size == full[axis] for axis, size in enumerate(shape)
+    )

@@ -1,28 +1,31 @@
 """The row norms as routing sees them, and the schemas of their ops."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from wavenorm._routing.call import register
-from wavenorm._routing.family import Family, Named
+from wavenorm._routing.family import Family, Named, present
 from wavenorm._rows import buffers, checks, planner, reference
-from wavenorm._rows.norm import Inputs, Request, RowNorm
+from wavenorm._rows.norm import PARAMETERS, Inputs, Request, RowNorm
 
-_NORM = (
+_OTHERS = (*PARAMETERS, "gate", "post_residual")
+_OTHERS_SCHEMA = ", ".join(f"Tensor? {name}" for name in _OTHERS)
+INPUTS_SCHEMA = f"Tensor input, Tensor? residual, {_OTHERS_SCHEMA}"
+NORM_SCHEMA = (
     "bool centred, int start, int stop, int groups, float eps, float weight_offset, ScalarType? rounding, "
-    "str? activation, ScalarType sum_dtype, ScalarType out_dtype, MemoryFormat memory_format"
+    "str? activation, bool gate_first, str gate_activation, ScalarType sum_dtype, ScalarType out_dtype, "
+    "MemoryFormat memory_format"
 )
-_FORWARD = (
-    f"(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? input_bias, {_NORM})"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
-)
+_FORWARD = f"({INPUTS_SCHEMA}, {NORM_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
 _BACKWARD = (
-    "(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, Tensor? bias, Tensor? input_bias,"
-    f" Tensor? mean, Tensor rstd, bool[] needed, ScalarType input_dtype, ScalarType? residual_dtype, {_NORM})"
+    f"(Tensor grad_output, Tensor? grad_sum, Tensor input, {_OTHERS_SCHEMA}, Tensor? mean, Tensor rstd,"
+    f" bool[] needed, ScalarType input_dtype, ScalarType? residual_dtype, bool bends, {NORM_SCHEMA})"
     " -> Tensor[]"
 )
+_get_kept = operator.itemgetter(*PARAMETERS, "gate")
 
 
 def _autocast_op(centred: bool) -> str:
@@ -36,28 +39,29 @@ def _result(tensors: Named) -> Any:
 def _keep(
     tensors: Named, norm: RowNorm, needed: Sequence[bool]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]:
-    """Keep the norm's input, which may be the sum, and its parameters and statistics."""
+    """Keep the norm's input, which may be the sum, its statistics and the other inputs that matter."""
     input, residual = tensors["input"], tensors["residual"]
     mean = tensors["mean"] if norm.centred else None
-    others = tensors["weight"], tensors["bias"], tensors["input_bias"], mean, tensors["rstd"]
+    bends = norm.bends(tensors["gate"] is not None)
+    others = *_get_kept(tensors), tensors["post_residual"] if bends else None, mean, tensors["rstd"]
     if residual is None:
         # With no sum among the results, None takes the place of its gradient.
-        return (None, input, *others), (input.dtype, None), []
+        return (None, input, *others), (input.dtype, None, bends), []
     needs = Inputs(*needed[: len(Inputs._fields)])
     constant = [] if needs.input or needs.residual or needs.input_bias else [tensors["sum"]]
-    return (tensors["sum"], *others), (input.dtype, residual.dtype), constant
+    return (tensors["sum"], *others), (input.dtype, residual.dtype, bends), constant
 
 
 def _by_component(call: Callable[..., Any], inputs: Inputs[torch.Tensor], options: checks.Options) -> Any:
     """Normalize each component of a strided nested tensor as a batch of one."""
-    terms = [inputs.input] if inputs.residual is None else [inputs.input, inputs.residual]
+    ragged = {name: each.unbind() for name, each in present(inputs._fields, inputs).items() if each.is_nested}
     results = []
-    for components in zip(*(term.unbind() for term in terms), strict=True):
-        input, residual = (*(component[None] for component in components), None)[:2]
-        result = call((input, residual, *inputs[2:]), tuple(options))
-        results.append((result,) if residual is None else result)
+    for components in zip(*ragged.values(), strict=True):
+        batch = {name: component[None] for name, component in zip(ragged, components, strict=True)}
+        result = call(tuple(inputs._replace(**batch)), tuple(options))
+        results.append((result,) if inputs.residual is None else result)
     nested = [
-        torch.nested.as_nested_tensor([result[index][0] for result in results]) for index in range(len(terms))
+        torch.nested.as_nested_tensor([batch[0] for batch in each]) for each in zip(*results, strict=True)
     ]
     return nested[0] if inputs.residual is None else tuple(nested)
 
@@ -69,7 +73,7 @@ ROWS = Family(
     RowNorm,
     Request,
     outputs=("output", "sum", "mean", "rstd"),
-    backward_inputs=("grad_output", "grad_sum", "input", "weight", "bias", "input_bias", "mean", "rstd"),
+    backward_inputs=("grad_output", "grad_sum", "input", *_OTHERS, "mean", "rstd"),
     resolve=checks.resolve,
     check_against=checks.check_against,
     autocast_op=_autocast_op,

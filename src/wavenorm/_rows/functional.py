@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from wavenorm._activations import Activation
+from wavenorm._activations import Activation, GateActivation
 from wavenorm._routing.call import call
 from wavenorm._rows.family import ROWS
 
@@ -18,6 +18,12 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     input_bias: Tensor | None = None,
+    mod_scale: Tensor | None = None,
+    mod_shift: Tensor | None = None,
+    post_residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
     dim: int | None = None,
     num_groups: int = 1,
     round_before_weight: bool | torch.dtype = False,
@@ -30,7 +36,8 @@ def layer_norm(
 
         h = input + input_bias
         x = (h - mean(h)) / sqrt(var(h) + eps)
-        output = activation(x * (weight + weight_offset) + bias)
+        y = (x * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift
+        output = activation(y + post_residual) * gate_activation(gate)
 
     Args:
         input: A tensor of any layout, in float32, float16 or bfloat16.
@@ -40,6 +47,12 @@ def layer_norm(
         bias: The shift, shaped by the same rule.
         eps: Added to the variance.
         input_bias: Added to the input first, and shaped by the same rule.
+        mod_scale: Modulates the scale. It has the input's rank, such as (batch, 1, width).
+        mod_shift: Modulates the shift, and is shaped likewise.
+        post_residual: A tensor of the input's shape, added before the activation.
+        gate: A tensor of the input's shape, whose activation multiplies the result.
+        gate_first: Multiply h by it instead, before the statistics, as in Mamba 2.
+        gate_activation: "silu" or "sigmoid".
         dim: The axis where `normalized_shape` starts: 1 for an image's channels. By default the
             normalized axes are the last.
         num_groups: Take statistics over each of this many equal parts of that axis.
@@ -52,10 +65,12 @@ def layer_norm(
             is given.
     """
     options = (
-        True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
-        activation, out_dtype, memory_format,
+        True, hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, gate_first, gate_activation, out_dtype, memory_format,
     )  # fmt: skip
-    return call(ROWS, (input, None, weight, bias, input_bias), options)
+    return call(
+        ROWS, (input, None, weight, bias, input_bias, mod_scale, mod_shift, gate, post_residual), options
+    )
 
 
 def rms_norm(
@@ -66,6 +81,12 @@ def rms_norm(
     *,
     bias: Tensor | None = None,
     input_bias: Tensor | None = None,
+    mod_scale: Tensor | None = None,
+    mod_shift: Tensor | None = None,
+    post_residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
     dim: int | None = None,
     num_groups: int = 1,
     round_before_weight: bool | torch.dtype = False,
@@ -76,18 +97,18 @@ def rms_norm(
 ) -> Tensor:
     """Apply RMSNorm, as `torch.nn.functional.rms_norm` does, with options fused in.
 
-        h = input + input_bias
         x = h / sqrt(mean(h * h) + eps)
-        output = activation(x * (weight + weight_offset) + bias)
 
-    The arguments are `layer_norm`'s. `eps=None` means float32's epsilon, or float64's for float64
-    input.
+    The other steps and the arguments are `layer_norm`'s. `eps=None` means float32's epsilon, or
+    float64's for float64 input.
     """
     options = (
-        False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
-        activation, out_dtype, memory_format,
+        False, hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, gate_first, gate_activation, out_dtype, memory_format,
     )  # fmt: skip
-    return call(ROWS, (input, None, weight, bias, input_bias), options)
+    return call(
+        ROWS, (input, None, weight, bias, input_bias, mod_scale, mod_shift, gate, post_residual), options
+    )
 
 
 def add_layer_norm(
@@ -99,6 +120,12 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     input_bias: Tensor | None = None,
+    mod_scale: Tensor | None = None,
+    mod_shift: Tensor | None = None,
+    post_residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
     dim: int | None = None,
     num_groups: int = 1,
     round_before_weight: bool | torch.dtype = False,
@@ -117,10 +144,14 @@ def add_layer_norm(
     `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
     """
     options = (
-        True, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
-        activation, out_dtype, memory_format, residual_dtype,
+        True, hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, gate_first, gate_activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return call(ROWS, (input, required(residual), weight, bias, input_bias), options)
+    return call(
+        ROWS,
+        (input, required(residual), weight, bias, input_bias, mod_scale, mod_shift, gate, post_residual),
+        options,
+    )
 
 
 def add_rms_norm(
@@ -132,6 +163,12 @@ def add_rms_norm(
     *,
     bias: Tensor | None = None,
     input_bias: Tensor | None = None,
+    mod_scale: Tensor | None = None,
+    mod_shift: Tensor | None = None,
+    post_residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: GateActivation = "silu",
     dim: int | None = None,
     num_groups: int = 1,
     round_before_weight: bool | torch.dtype = False,
@@ -150,13 +187,18 @@ def add_rms_norm(
     `residual_dtype`, and is rounded to it before the statistics. The output has the input's dtype.
     """
     options = (
-        False, _hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
-        activation, out_dtype, memory_format, residual_dtype,
+        False, hashable(normalized_shape), eps, dim, num_groups, round_before_weight, weight_offset,
+        activation, gate_first, gate_activation, out_dtype, memory_format, residual_dtype,
     )  # fmt: skip
-    return call(ROWS, (input, required(residual), weight, bias, input_bias), options)
+    return call(
+        ROWS,
+        (input, required(residual), weight, bias, input_bias, mod_scale, mod_shift, gate, post_residual),
+        options,
+    )
 
 
-def _hashable(shape: int | Sequence[int]) -> int | Sequence[int]:
+def hashable(shape: int | Sequence[int]) -> int | Sequence[int]:
+    """Return `normalized_shape` in a form that can be part of a key."""
     return tuple(shape) if isinstance(shape, list) else shape
 
 

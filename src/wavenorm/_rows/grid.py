@@ -56,7 +56,14 @@ class Grid:
             segment_width=self.tiling.segment_width,
         )
         rounding = dtype_name(norm.rounding or torch.float32)
-        steps = Steps(norm.centred, dtype_name(norm.sum_dtype), rounding, norm.activation or "")
+        steps = Steps(
+            norm.centred,
+            dtype_name(norm.sum_dtype),
+            rounding,
+            norm.activation or "",
+            norm.gate_first,
+            norm.gate_activation,
+        )
         arguments = (space, problem.row_count, *arguments, steps, self._tile()._replace(**mode))
         programs = self.segments * problem.part_count * lanes
         return Launch(kernel, (programs,), self._warps, (shape.rows, shape.columns), operands, arguments)

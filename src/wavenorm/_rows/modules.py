@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from wavenorm._activations import Activation
+from wavenorm._activations import Activation, GateActivation
 from wavenorm._layout import dense
 from wavenorm._module import FusedModule
 from wavenorm._routing.call import call
@@ -19,11 +19,21 @@ from wavenorm._rows.norm import Inputs
 class _RowModule(FusedModule):
     """What the two modules add to torch's."""
 
-    _OPTIONS = ("dim", "num_groups", "round_before_weight", "weight_offset", *FusedModule._OPTIONS)
+    _OPTIONS = (
+        "dim",
+        "num_groups",
+        "round_before_weight",
+        "weight_offset",
+        "gate_first",
+        "gate_activation",
+        *FusedModule._OPTIONS,
+    )
     dim: int | None = None
     num_groups: int = 1
     round_before_weight: bool | torch.dtype = False
     weight_offset: float = 0.0
+    gate_first: bool = False
+    gate_activation: GateActivation = "silu"
 
     _centred: bool
     normalized_shape: tuple[int, ...]
@@ -43,14 +53,15 @@ class _RowModule(FusedModule):
             options = options._replace(dim=None)
         if isinstance(self.memory_format, torch.memory_format):
             options = options._replace(memory_format=None)
-        resolve(options, Inputs(row, None, None if self.weight is None else row, None, None), autocast=False)
+        weight = None if self.weight is None else row
+        resolve(options, Inputs(row, None, weight, None, None, None, None, row, None), autocast=False)
         self.reset_parameters()
 
     def _options(self) -> tuple[Any, ...]:
         return (
             self._centred, self.normalized_shape, self.eps, self.dim, self.num_groups,
-            self.round_before_weight, self.weight_offset, self.activation, self.out_dtype,
-            self.memory_format,
+            self.round_before_weight, self.weight_offset, self.activation, self.gate_first,
+            self.gate_activation, self.out_dtype, self.memory_format,
         )  # fmt: skip
 
     def reset_parameters(self) -> None:
@@ -59,11 +70,19 @@ class _RowModule(FusedModule):
         if self.weight_offset:
             torch.nn.init.constant_(self.weight, 1.0 - self.weight_offset)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """Normalize `input`."""
-        return call(
-            ROWS, (input, None, self.weight, self.bias if self._centred else None, None), self._options()
-        )
+    def forward(
+        self,
+        input: torch.Tensor,
+        *,
+        mod_scale: torch.Tensor | None = None,
+        mod_shift: torch.Tensor | None = None,
+        post_residual: torch.Tensor | None = None,
+        gate: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Normalize `input`. The other tensors are those of `wavenorm.layer_norm`."""
+        bias = self.bias if self._centred else None
+        inputs = (input, None, self.weight, bias, None, mod_scale, mod_shift, gate, post_residual)
+        return call(ROWS, inputs, self._options())
 
 
 class LayerNorm(_RowModule, torch.nn.LayerNorm):
@@ -84,13 +103,23 @@ class LayerNorm(_RowModule, torch.nn.LayerNorm):
         num_groups: int = 1,
         round_before_weight: bool | torch.dtype = False,
         weight_offset: float = 0.0,
+        gate_first: bool = False,
+        gate_activation: GateActivation = "silu",
         activation: Activation | None = None,
         out_dtype: torch.dtype | None = None,
         memory_format: torch.memory_format | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self._configure(
-            dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
+            dim,
+            num_groups,
+            round_before_weight,
+            weight_offset,
+            gate_first,
+            gate_activation,
+            activation,
+            out_dtype,
+            memory_format,
         )
         if self._changed():
             self.register_forward_pre_hook(self._must_be_called)
@@ -117,11 +146,21 @@ class RMSNorm(_RowModule, torch.nn.RMSNorm):
         num_groups: int = 1,
         round_before_weight: bool | torch.dtype = False,
         weight_offset: float = 0.0,
+        gate_first: bool = False,
+        gate_activation: GateActivation = "silu",
         activation: Activation | None = None,
         out_dtype: torch.dtype | None = None,
         memory_format: torch.memory_format | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
         self._configure(
-            dim, num_groups, round_before_weight, weight_offset, activation, out_dtype, memory_format
+            dim,
+            num_groups,
+            round_before_weight,
+            weight_offset,
+            gate_first,
+            gate_activation,
+            activation,
+            out_dtype,
+            memory_format,
         )

@@ -10,7 +10,7 @@ from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import Sum, fill, finish, floats, partial, sum_launch, without
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
-from wavenorm._rows.norm import Request, RowNorm
+from wavenorm._rows.norm import MODULATION, Request, RowNorm
 from wavenorm._rows.problem import PARAMETER_GRADIENTS, STATISTICS, describe
 from wavenorm._rows.tiles.backward import backward_tiling
 from wavenorm._rows.tiles.forward import forward_tiling
@@ -39,7 +39,7 @@ def plan_forward(norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, ta
     if grid.segments == 1:
         launches = [launch(operands)]
     else:
-        measuring = without(operands, "weight", "bias", "output", *STATISTICS)
+        measuring = without(operands, "weight", "bias", *MODULATION, "post_residual", "output", *STATISTICS)
         applying = dict(operands)
         if "sum" in operands:
             applying = {**without(operands, "input_bias", "residual", "sum"), "input": operands["sum"]}
@@ -57,10 +57,12 @@ def plan_forward(norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, ta
 def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:
     """Plan the backward pass."""
     outputs = backward_outputs(norm, inputs, request)
-    if inputs["input"].numel == 0:
+    if inputs["input"].numel == 0 or not outputs:
         return Plan(target.name, _buffers=Buffers(inputs, outputs))
-    # The bias matters only as part of the activation's argument.
-    read = dict(inputs) if norm.activation else without(inputs, "bias")
+    # Shifts matter only as part of a value that backward repeats.
+    read = (
+        dict(inputs) if request.bends or "grad_mod_scale" in outputs else without(inputs, "bias", "mod_shift")
+    )
     if request.from_sum:
         read = without(read, "input_bias")
     copies = parameter_copies(norm, read)
@@ -95,15 +97,16 @@ def _backward_launches(
             scratch[partial(name)] = floats(parts.values(lanes), problem.tensors["input"])
         return [first, sum_launch(left, lanes, target)] if left else [first]
 
-    # Only the gradients of the sum's terms need sums over whole rows.
-    terms = [name for name in gradients if name not in ("grad_weight", "grad_bias")]
+    # Only the gradients of the sum's terms, and of a gate on it, need sums over whole rows.
+    needing = ("grad_input", "grad_residual", "grad_input_bias", *["grad_gate"] * problem.norm.gate_first)
+    terms = [name for name in gradients if name in needing]
     measuring = without(operands, "grad_sum", *terms)
     if not terms:
         return launch(measuring, apply=False), scratch
     if grid.segments == 1:
         return launch(operands), scratch
 
-    applying = without(operands, "grad_weight", "grad_bias")
+    applying = without(operands, *(name for name in gradients if name not in terms))
     count = problem.tensors["rstd"].numel
     for name in ("drift", "stretch") if problem.norm.centred else ("stretch",):
         scratch[name] = floats(count, problem.tensors["input"])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from wavenorm._axes import Axis, merge, run_length
 from wavenorm._layout import VECTOR_BYTES, Spec
-from wavenorm._rows.norm import PARAMETERS, RowNorm
+from wavenorm._rows.norm import MODULATION, PARAMETERS, RowNorm
 
 STATISTICS = ("mean", "rstd")
 PARAMETER_GRADIENTS = tuple(f"grad_{name}" for name in PARAMETERS)
@@ -62,7 +62,11 @@ class RowProblem:
     @property
     def bytes_read(self) -> int:
         """The bytes that backward reads for each value."""
-        read = [name for name in ("input", "grad_output", "grad_sum") if name in self.tensors]
+        read = [
+            name
+            for name in ("input", "grad_output", "grad_sum", "gate", "post_residual")
+            if name in self.tensors
+        ]
         return sum(self.tensors[name].dtype.itemsize for name in read)
 
     @property
@@ -143,10 +147,11 @@ def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
             strides[start + 1 : start + 1] = [0] * (stop - start)
         else:
             if name in _PER_COLUMN:
-                varying = [
+                strides = [
                     stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=True)
                 ]
-                strides = [0] * (stop - len(strides)) + varying + [0] * (len(sizes) - 1 - stop)
+                if name.removeprefix("grad_") not in MODULATION:
+                    strides = [0] * (stop - len(strides)) + strides + [0] * (len(sizes) - 1 - stop)
             strides.insert(start, strides[start] * sizes[start + 1])
         table[name] = strides
     return [Axis(size, {name: table[name][index] for name in table}) for index, size in enumerate(sizes)]

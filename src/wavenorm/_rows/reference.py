@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,27 +14,35 @@ from wavenorm._rows.norm import Inputs, Request, RowNorm
 
 def row_norm(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
     """Return the output, and the residual sum if there is a residual."""
-    compute = _compute_dtype(inputs, norm)
     h = summed(inputs, norm)
-    y = _normalize(h, norm)
-    if norm.rounding is not None:
-        y = _round(y, norm.rounding)
-    if inputs.weight is not None:
-        y = y * (_spread(inputs.weight, h, norm).to(compute) + norm.weight_offset)
-    if inputs.bias is not None:
-        y = y + _spread(inputs.bias, h, norm).to(compute)
-    if norm.activation is not None:
-        y = ACTIVATIONS[norm.activation](y)
-
+    y = unrounded(h, inputs, norm)
     results = {"output": stored_like(y, inputs.input, norm.out_dtype, norm.memory_format)}
     if inputs.residual is not None:
         results["sum"] = stored_like(h, inputs.input, norm.sum_dtype, norm.memory_format)
     return results
 
 
+def unrounded(h: torch.Tensor, inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.Tensor:
+    """Take every step from the sum to the output, in the sum's precision."""
+    y = _normalize(_gated(h, inputs, norm, first=True), norm)
+    if norm.rounding is not None:
+        y = _round(y, norm.rounding)
+    if inputs.weight is not None:
+        y = y * (_spread(inputs.weight, h, norm).to(h.dtype) + norm.weight_offset)
+    if inputs.bias is not None:
+        y = y + _spread(inputs.bias, h, norm).to(h.dtype)
+    if inputs.mod_scale is not None:
+        y = y * (1 + inputs.mod_scale.to(h.dtype))
+    for term in (inputs.mod_shift, inputs.post_residual):
+        y = y if term is None else y + term.to(h.dtype)
+    if norm.activation is not None:
+        y = ACTIVATIONS[norm.activation](y)
+    return _gated(y, inputs, norm, first=False)
+
+
 def statistics(inputs: Inputs[torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
     """Return `rstd`, and `mean` for LayerNorm."""
-    h = summed(inputs, norm).float().flatten(norm.start, norm.stop - 1)
+    h = _gated(summed(inputs, norm), inputs, norm, first=True).float().flatten(norm.start, norm.stop - 1)
     h = h.unflatten(norm.start, (norm.groups, h.shape[norm.start] // norm.groups)).movedim(norm.start + 1, -1)
     found = {"mean": h.mean(-1).contiguous()} if norm.centred else {}
     centred = h - found["mean"].unsqueeze(-1) if norm.centred else h
@@ -44,7 +53,9 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
     """Return the requested gradients by input name. They are differentiable if grad mode is on."""
     wanted = request.gradients()
     terms = [name for name in ("input", "residual", "input_bias") if request.from_sum and name in wanted]
-    leaves = [name for name in wanted if name not in terms] + ["input"] * bool(terms)
+    leaves = [name for name in wanted if name not in terms and wanted[name] != "grad_output"] + [
+        "input"
+    ] * bool(terms)
     found = {}
     if "grad_output" in saved:
         create_graph = torch.is_grad_enabled()
@@ -52,13 +63,18 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
             # Views stop autograd here. It would otherwise go on from a saved sum to the weight.
             views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
             views["input"] = views["input"].to(torch.promote_types(views["input"].dtype, torch.float32))
-            input_bias = None if request.from_sum else views.get("input_bias")
-            output = row_norm(
-                Inputs(views["input"], None, views.get("weight"), views.get("bias"), input_bias), norm
-            )["output"]
+            inputs: Inputs[Any] = Inputs(*map(views.get, Inputs._fields))
+            output = row_norm(inputs._replace(input_bias=None) if request.from_sum else inputs, norm)[
+                "output"
+            ]
             sources = [views[name] for name in leaves]
-            grads = torch.autograd.grad(output, sources, saved["grad_output"], create_graph=create_graph)
+            grads = (
+                torch.autograd.grad(output, sources, saved["grad_output"], create_graph=create_graph)
+                if leaves
+                else ()
+            )
         found = dict(zip(leaves, grads, strict=True))
+        found |= {name: saved["grad_output"] for name in wanted if wanted[name] == "grad_output"}
     if terms:
         parts = [grad for grad in (found.pop("input", None), saved.get("grad_sum")) if grad is not None]
         grad_h = functools.reduce(torch.add, parts)
@@ -68,6 +84,12 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
             total = grad_h.float().sum_to_size(_spread(bias, grad_h, norm).shape)
             found["input_bias"] = total.reshape(bias.shape)
     return found
+
+
+def _gated(value: torch.Tensor, inputs: Inputs[torch.Tensor], norm: RowNorm, first: bool) -> torch.Tensor:
+    if inputs.gate is None or norm.gate_first != first:
+        return value
+    return value * ACTIVATIONS[norm.gate_activation](inputs.gate.to(value.dtype))
 
 
 def _compute_dtype(inputs: Inputs[torch.Tensor], norm: RowNorm) -> torch.dtype:

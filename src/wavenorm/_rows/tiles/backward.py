@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 from wavenorm._integers import pow2_below
 from wavenorm._planning import Shape
-from wavenorm._rows.norm import PARAMETERS
-from wavenorm._rows.problem import PARAMETER_GRADIENTS, RowProblem
+from wavenorm._rows.problem import RowProblem
 from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
 from wavenorm._target import MIN_WAVES, Target
 
 _THREAD_REGISTERS = 255
 _NARROW_WIDTH = 256
+# Each of these takes one register for each column, since modulation folds into the weight and the bias.
+_PER_COLUMN_REGISTERS = (
+    {"input_bias"},
+    {"grad_input_bias"},
+    {"weight", "mod_scale"},
+    {"bias", "mod_shift"},
+    {"grad_weight", "grad_mod_scale"},
+    {"grad_bias", "grad_mod_shift"},
+)
 
 # Backward's loads in flight on a compute unit. At width 2,048, 32 KiB gives 1.10, 40 KiB 1.06 and
 # 48 KiB 1.12: too few leave the memory idle, and too many let the programs drift apart.
@@ -35,7 +43,7 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     )
     pipelined = target.async_copy and (copyable or windowed)
     # Whether memory alone sets the pace, and not arithmetic or latency.
-    streaming = pipelined and not (windowed or problem.norm.activation)
+    streaming = pipelined and not (windowed or problem.norm.activation or "gate" in problem.tensors)
     load = _register_load(problem, windowed)
 
     whole = _whole_shapes(problem, windowed, target)
@@ -93,8 +101,9 @@ class _RegisterLoad(NamedTuple):
 
 def _register_load(problem: RowProblem, windowed: bool) -> _RegisterLoad:
     tensors = problem.tensors
-    per_column = sum(name in tensors for name in (*PARAMETERS, *PARAMETER_GRADIENTS))
+    per_column = sum(not names.isdisjoint(tensors) for names in _PER_COLUMN_REGISTERS)
     per_value = 2 + ("grad_sum" in tensors) + 2.5 * bool(problem.norm.activation)
+    per_value += 3 * ("gate" in tensors) + ("post_residual" in tensors)
     scalar = problem.narrowest_run == 1 and not windowed
     if problem.strided:
         # A thread's rows share its parameters, but each of its columns has addresses of its own.

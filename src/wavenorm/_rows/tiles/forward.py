@@ -2,6 +2,7 @@
 
 from wavenorm._integers import ceil_div
 from wavenorm._planning import Shape
+from wavenorm._rows.norm import MODULATION
 from wavenorm._rows.problem import RowProblem
 from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
 from wavenorm._target import MAX_BLOCK_THREADS, MIN_WAVES, Target
@@ -26,7 +27,10 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
     shape = _row_forward_shape(problem, target)
     # Loading parameters early hides their latency (1.01 against 1.04 for 2,048 rows of 4,096), but
     # costs occupancy with more tensors or a wide row (1.15 against 1.02 for LayerNorm at 8,192).
-    light = width <= 8192 and not {"bias", "residual"} & problem.tensors.keys()
+    light = (
+        width <= 8192
+        and not {"bias", "residual", "mod_shift", "gate", "post_residual"} & problem.tensors.keys()
+    )
     return Tiling(shape, width, prefetch=light)
 
 
@@ -57,7 +61,9 @@ def _strided_forward_shape(problem: RowProblem, target: Target) -> Shape:
         return shape
     # The registers of a full block hold a plain RMSNorm and no more.
     plain = not (
-        problem.norm.centred or problem.norm.activation or {"sum", "input_bias"} & problem.tensors.keys()
+        problem.norm.centred
+        or problem.norm.activation
+        or {"sum", "input_bias", "gate", "post_residual", *MODULATION} & problem.tensors.keys()
     )
     threads = MAX_BLOCK_THREADS if plain else 512
     block = threads * problem.vector // rows
