@@ -59,7 +59,7 @@ def set_up(folder: Path) -> None:
     python = folder / "bin" / "python"
 
     def install(*requirements: str) -> None:
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
 
     if borrowed["torch"]:
         packages = Path(output(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))

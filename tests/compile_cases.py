@@ -40,7 +40,7 @@ def fused(rows, width):
     return wn.add_layer_norm, arguments, options
 
 
-def channel(op, shape, last=False, **others):
+def bench_case(op, shape, last=False, **others):
     case = Case(op, shape, last)
     return OPS[op].function, (), case.tensors("meta") | case.options() | others
 
@@ -60,11 +60,18 @@ CASES = {
     "unaligned": layer(16383, 1501),
     "wide looped": (wn.rms_norm, (meta(1024, 65536), 65536, meta(65536)), {}),
     "wide split": layer(64, 2**20),
-    "channels held": channel("instance", (16, 256, 64, 64)),
-    "channels in turns": channel("group_silu", (16, 1280, 32, 32)),
-    "channels split": channel("batch_add_relu", (16, 3, 1024, 1024)),
-    "channels-last split": channel("group_silu", (2, 320, 128, 128), True, **modulation),
-    "channels folded": channel("batch_eval", (256, 2048, 7, 7)),
+    "modulated": bench_case("mod_layer", (4, 4096, 3072)),
+    "gated": bench_case("gated_rms", (16384, 4096)),
+    "quantized rows": bench_case("add_rms_int8smooth", (16384, 5120)),
+    "quantized fn": bench_case(
+        "add_rms_fp8g128", (8192, 7168), quant=wn.Quant(torch.float8_e4m3fn, group_size=128)
+    ),
+    "quantized fnuz": bench_case("add_rms_fp8", (16384, 4096), quant=wn.Quant(torch.float8_e4m3fnuz)),
+    "quantized mxfp4": bench_case("add_rms_mxfp4", (16384, 4096)),
+    "channels held": bench_case("instance", (16, 256, 64, 64)),
+    "channels in turns": bench_case("group_silu", (16, 1280, 32, 32)),
+    "channels split": bench_case("batch_add_relu", (16, 3, 1024, 1024)),
+    "channels-last split": bench_case("group_silu", (2, 320, 128, 128), True, **modulation),
 }
 
 
@@ -72,13 +79,22 @@ def only_merges(launch):
     return launch.kernel.startswith("channel") and launch._operands.input is None
 
 
+def converts(plan, launch, target):
+    """Return whether a kernel converts to fp8 with an instruction of the GPU."""
+    assembly = offline.compile_launch(plan, launch, target).asm[
+        "amdgcn" if target.backend == "hip" else "ptx"
+    ]
+    return "v_cvt_pk_fp8_f32" in assembly or "cvt.rn.satfinite.e4m3x2.f32" in assembly
+
+
 def resources(target):
     found = {}
     for name, (function, args, kwargs) in CASES.items():
         plan = wn.plan(function, *args, target=target.name, **kwargs)
         found[name] = [
-            dataclasses.asdict(each) | {"merges": only_merges(launch)}
-            for way in (plan, plan.backward)
+            dataclasses.asdict(each)
+            | {"merges": only_merges(launch), "converts": converts(way, launch, target)}
+            for way in filter(None, (plan, plan.backward))
             for launch, each in zip(way.launches, offline.resources(way, target), strict=True)
         ]
     return found
@@ -104,7 +120,7 @@ def lengths(target):
 def images(target):
     """Count those that 200 sizes of image and batch need."""
     shapes = [(batch, 128, side, 128) for batch in range(1, 9) for side in range(64, 264, 8)]
-    return count_kernels([channel("group_silu", shape, True) for shape in shapes], target)
+    return count_kernels([bench_case("group_silu", shape, True) for shape in shapes], target)
 
 
 if __name__ == "__main__":

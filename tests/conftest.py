@@ -42,7 +42,11 @@ def _poison():
 
     def poisoning(spec, zeroed):
         allocate = allocator(spec, zeroed)
-        return allocate if zeroed else lambda: allocate().fill_(torch.nan)
+        return (
+            allocate
+            if zeroed
+            else lambda: allocate().fill_(torch.nan if spec.dtype.is_floating_point else 0xFF)
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "_allocator", poisoning)

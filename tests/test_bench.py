@@ -7,8 +7,9 @@ from support import DEVICE, leaf, run_python
 import wavenorm as wn
 from wavenorm import _cli
 from wavenorm._accuracy import compare
-from wavenorm._bench import cases, contenders, report, suites
+from wavenorm._bench import cases, contenders, report, run, suites
 from wavenorm._bench.run import Result
+from wavenorm._quant import functional as quant
 from wavenorm._rows import functional
 
 
@@ -65,7 +66,34 @@ def test_the_accuracy_rule_notices_small_errors(wrong_by, dtype, factor):
     ]
 
 
-@pytest.mark.parametrize("op", cases.OPS)
+@pytest.mark.parametrize("op", [name for name, op in cases.OPS.items() if op.quant])
+def test_quantizing_cases_are_checked_and_eager_is_given_the_same_work(op):
+    case = cases.Case(op, (4, 256))
+    assert run.check(case, DEVICE).faults == []
+    tensors, eager = case.tensors(DEVICE), contenders.CONTENDERS["eager"](case)
+    ours = contenders.CONTENDERS["wavenorm"](case)(**tensors)
+    moved = [tensors["input"], tensors.get("residual"), ours.data, ours.scale, ours.residual]
+    assert case.least_bytes(backward=False) == sum(each.nbytes for each in moved if each is not None)
+    if eager is not None:
+        data, scale, *_ = eager(**tensors)
+        torch.testing.assert_close(scale, ours.scale.float())
+        assert (data.float() != ours.data.float()).sum() <= 2
+
+
+def test_the_check_notices_a_wrong_scale(monkeypatch):
+    call = quant.call
+    monkeypatch.setattr(
+        quant,
+        "call",
+        lambda *given: (
+            [each * 1.01 if index == 1 else each for index, each in enumerate(call(*given)[:2])]
+            + [None, None]
+        ),
+    )
+    assert run.check(cases.Case("quantize", (4, 256)), DEVICE).faults != []
+
+
+@pytest.mark.parametrize("op", [name for name, op in cases.OPS.items() if not op.quant])
 def test_eager_and_wavenorm_are_given_the_same_work(op):
     for case in {case.channels_last: case for case in suites.cases_for(op, "full")}.values():
         case = cases.Case(op, case.shrunk(2000).shape, case.channels_last, torch.float32)
@@ -79,11 +107,13 @@ def test_the_table_and_the_plot(tmp_path):
     results = [
         Result("rms 8x8", [], times, {"liger": "Error: too wide"}),
         Result("rms 9x9", ["output is off"]),
+        Result("quantize", [], {"copy": (10.0,), "wavenorm": (11.0,)}),
     ]
     assert report.times(results).splitlines()[2:] == [
-        "case      copy, µs      wavenorm         eager   liger",
-        "rms 8x8    10 / 20   1.04 / 1.10   3.00 / 2.50   fails",
-        "rms 9x9      WRONG",
+        "case       copy, µs      wavenorm         eager   liger",
+        "rms 8x8     10 / 20   1.04 / 1.10   3.00 / 2.50   fails",
+        "rms 9x9       WRONG",
+        "quantize         10          1.10",
     ]
     assert report.problems(results) == ["rms 9x9: output is off", "rms 8x8: liger fails with Error: too wide"]
     report.plot(results, "a GPU", tmp_path / "plot.svg")

@@ -8,6 +8,8 @@ from support import run_python
 
 from wavenorm._target import TARGETS
 
+NATIVE_FP8 = {"sm_90": "quantized fn", "sm_100": "quantized fn", "gfx942": "quantized fnuz"}
+
 
 def compiled(what, target):
     return json.loads(
@@ -20,7 +22,9 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
     faults = []
     for case, kernels in compiled("resources", target).items():
         family = "channel" if case.startswith("channel") else "row"
-        assert {each["kernel"] for each in kernels} >= {f"{family}_forward", f"{family}_backward"}
+        passes = ["forward"] if case.startswith("quantized") else ["forward", "backward"]
+        assert {each["kernel"] for each in kernels} >= {f"{family}_{name}" for name in passes}
+        assert kernels[0]["converts"] == (case == NATIVE_FP8.get(target))
         for each in kernels:
             narrow = each["widest_load_bytes"] < 16 and case != "unaligned" and not each["merges"]
             spills = each["spilled_bytes"] > 0 and not case.startswith("wide")

@@ -9,6 +9,7 @@ from support import (
     DTYPES,
     F16,
     F32,
+    ON_GPU,
     as_leaf,
     assert_accurate,
     channels_last,
@@ -35,22 +36,30 @@ HIPDNN = [
 ]  # fmt: skip
 
 
+def with_dtypes(shapes, first):
+    """Take each shape in every dtype, or in the slow interpreter in one dtype after another."""
+    cases = [
+        (shape, dtype)
+        for index, shape in enumerate(shapes, first)
+        for dtype in (DTYPES if ON_GPU else [DTYPES[index % 3]])
+    ]
+    return pytest.mark.parametrize(("shape", "dtype"), cases, ids=str)
+
+
 def padded(rows, width, stride=None, *, dtype):
     """Rows whose padding is NaN, so that reading it shows."""
     buffer = torch.full_like(randn(rows, stride or width, dtype=dtype), torch.nan)
     return as_leaf(buffer[:, :width].normal_())
 
 
-@each_dtype
-@pytest.mark.parametrize("shape", COMPOSABLE_KERNEL, ids=str)
+@with_dtypes(COMPOSABLE_KERNEL, 0)
 def test_composable_kernel_layer_norm(shape, dtype):
     width = shape[1]
     weight, bias = leaf(width, dtype=dtype), leaf(width, dtype=dtype)
     assert_accurate(wn.layer_norm, padded(*shape, dtype=dtype), width, weight, bias)
 
 
-@each_dtype
-@pytest.mark.parametrize("shape", COMPOSABLE_KERNEL, ids=str)
+@with_dtypes(COMPOSABLE_KERNEL, 1)
 def test_composable_kernel_add_rms_norm(shape, dtype):
     input, residual = padded(*shape, dtype=dtype), leaf(*shape[:2], dtype=dtype)
     assert_accurate(wn.add_rms_norm, input, residual, shape[1], leaf(shape[1], dtype=dtype))

@@ -4,19 +4,33 @@ from wavenorm import nn
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._explain import plan
 from wavenorm._plan import Plan
+from wavenorm._quant.formats import MXFP4, MXFP8, Quant, fp8_dtype
+from wavenorm._quant.functional import layer_norm_quant, quantize, rms_norm_quant
+from wavenorm._quant.quantized import Quantized
 from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MXFP4",
+    "MXFP8",
     "Plan",
+    "Quant",
+    "Quantized",
     "add_layer_norm",
     "add_rms_norm",
     "batch_norm",
+    "fp8_dtype",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "layer_norm_quant",
     "nn",
     "plan",
+    "quantize",
     "rms_norm",
+    "rms_norm_quant",
 ]
+
+# Pickles store a class's path, so it must be the public one.
+Quant.__module__ = Quantized.__module__ = __name__

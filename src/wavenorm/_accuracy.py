@@ -15,11 +15,15 @@ from wavenorm._channels import accuracy as channels
 from wavenorm._channels.family import CHANNELS
 from wavenorm._functions import bind
 from wavenorm._magnitudes import largest
+from wavenorm._quant import reference as quant
+from wavenorm._quant.family import QUANT
+from wavenorm._quant.quantized import Quantized
 from wavenorm._routing.family import Family, Inputs, Norm, present
 from wavenorm._rows import accuracy as rows
 from wavenorm._rows.family import ROWS
 
 _SLACK = 1.5
+_MEAN_SLACK = 1.01
 _FLOOR = 2 * torch.finfo(torch.float32).eps
 # Each has `in_float64`, `term_sizes` and `before_activation`.
 _FAMILY_RULES: dict[Family, Any] = {ROWS: rows, CHANNELS: channels}
@@ -54,6 +58,8 @@ def compare(
         grads: The gradients of its outputs. By default they are random.
     """
     family, inputs, norm = bind(function, args, kwargs)
+    if family is QUANT:
+        return _compare_quantized(function(*args, **kwargs), inputs, norm)
     rules = _FAMILY_RULES[family]
     updated = present(family.updated, [getattr(inputs, name) for name in family.updated])
     before = inputs._replace(**{name: buffer.clone() for name, buffer in updated.items()})
@@ -74,6 +80,29 @@ def compare(
         return largest(results[name].double() - exact[name])
 
     return [Finding(name, error(actual, name), _SLACK * error(plain, name) + floors[name]) for name in exact]
+
+
+@torch.no_grad()
+def _compare_quantized(result: Quantized, inputs: Inputs, norm: Norm) -> list[Finding]:
+    """Judge dequantized values against the float32 ones, by their largest error and their mean error."""
+    plain = quant.quantized(inputs, norm)
+    data, scale = plain["data"].view(result.data.dtype), plain["scale"].view(result.scale.dtype)
+    total, output = quant.unquantized(inputs, norm)
+    values = quant.smoothed(output, inputs)
+    ours, theirs = (
+        (each.dequantize() - values).abs()
+        for each in (result, dataclasses.replace(result, data=data, scale=scale))
+    )
+    floor = _FLOOR * largest(values)
+    findings = [
+        Finding("data", largest(ours), _SLACK * largest(theirs) + floor),
+        Finding("the mean of data", ours.mean().item(), _MEAN_SLACK * theirs.mean().item() + floor),
+    ]
+    return (
+        findings
+        if result.residual is None
+        else [*findings, Finding("sum", largest(result.residual - total), 0.0)]
+    )
 
 
 def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:

@@ -6,6 +6,9 @@ from typing import Any
 
 from wavenorm._channels import functional as channels
 from wavenorm._channels.family import CHANNELS
+from wavenorm._quant import functional as quant
+from wavenorm._quant.family import QUANT
+from wavenorm._quant.formats import Format, unpack
 from wavenorm._routing.call import checked
 from wavenorm._routing.family import Family, Inputs, Norm
 from wavenorm._rows import functional as rows
@@ -20,6 +23,9 @@ FUNCTIONS: dict[Callable[..., Any], tuple[Family, Any]] = {
     channels.batch_norm: (CHANNELS, "batch"),
     channels.group_norm: (CHANNELS, "group"),
     channels.instance_norm: (CHANNELS, "instance"),
+    quant.layer_norm_quant: (QUANT, True),
+    quant.rms_norm_quant: (QUANT, False),
+    quant.quantize: (QUANT, False),
 }
 
 
@@ -31,8 +37,17 @@ def bind(
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
     arguments = {"training": call.arguments.get("use_input_stats", True), **call.arguments}
-    if "residual" in arguments:
+    if family is QUANT:
+        arguments = _with_quant_fields(arguments, normalize=function is not quant.quantize)
+    elif "residual" in arguments:
         rows.required(arguments["residual"])
     inputs = family.inputs(*map(arguments.get, family.inputs._fields))
     options = family.options(kind, *map(arguments.get, family.options._fields[1:]))
     return family, inputs, checked(family, inputs, options)
+
+
+def _with_quant_fields(arguments: Mapping[str, Any], normalize: bool) -> dict[str, Any]:
+    static_scale, format = unpack(arguments["quant"])
+    defaults = dict(zip(ROWS.options._fields, quant.NO_NORM, strict=True))
+    fields = dict(zip(Format._fields, (normalize, *format), strict=False))
+    return {**defaults, **arguments, **fields, "static_scale": static_scale}

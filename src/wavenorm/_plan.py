@@ -47,6 +47,8 @@ class Buffers:
     copies: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
     # Inputs that the kernels write to.
     updated: tuple[str, ...] = ()
+    # Results of which the kernels write only a part, and the value that the rest gets.
+    filled: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def spec(self, name: str) -> Spec:
         """Describe a tensor as the kernels see it."""

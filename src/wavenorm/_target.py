@@ -24,6 +24,8 @@ class Target:
     registers: int
     # Whether loads can land in shared memory unattended, so that deep pipelines cost no registers.
     async_copy: bool
+    # The fp8 formats that Triton converts to with an instruction of the GPU.
+    fp8: tuple[str, ...] = ()
 
     @property
     def backend(self) -> str:
@@ -36,17 +38,18 @@ class Target:
 
 
 _KIB = 1024
+_NVIDIA_FP8 = ("float8_e4m3fn", "float8_e5m2")
 TARGETS = {
     target.name: target
     for target in (
         Target("gfx90a", 64, 104, 64 * _KIB, 131072, False),
-        Target("gfx942", 64, 304, 64 * _KIB, 131072, False),
+        Target("gfx942", 64, 304, 64 * _KIB, 131072, False, ("float8_e4m3fnuz",)),
         Target("gfx950", 64, 256, 160 * _KIB, 131072, False),
         Target("gfx1100", 32, 96, 64 * _KIB, 98304, False),
         Target("gfx1201", 32, 64, 64 * _KIB, 98304, False),
         Target("sm_80", 32, 108, 164 * _KIB, 65536, True),
-        Target("sm_90", 32, 132, 228 * _KIB, 65536, True),
-        Target("sm_100", 32, 148, 228 * _KIB, 65536, True),
+        Target("sm_90", 32, 132, 228 * _KIB, 65536, True, _NVIDIA_FP8),
+        Target("sm_100", 32, 148, 228 * _KIB, 65536, True, _NVIDIA_FP8),
     )
 }
 
@@ -65,7 +68,9 @@ def named_target(name: str) -> Target:
     if name in TARGETS:
         return TARGETS[name]
     if re.fullmatch(r"sm_\d{2,3}", name):
-        return Target(name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80)
+        return Target(
+            name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80, _NVIDIA_FP8 * (int(name[3:]) >= 89)
+        )
     if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
         return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)
     raise ArgumentError(f"target must name a GPU, such as {', '.join(TARGETS)}, but got {name!r}")

@@ -10,6 +10,8 @@ import torch
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._errors import ArgumentError
 from wavenorm._plan import dtype_name
+from wavenorm._quant.formats import CODES, MXFP4, MXFP8, Quant, fp8_dtype
+from wavenorm._quant.functional import quantize, rms_norm_quant
 from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 EPS = 1e-6
@@ -29,6 +31,11 @@ class Op:
     image: bool = False
     # A channel norm's other arguments. It is None for a row norm.
     channel_options: Mapping[str, Any] | None = None
+    # Whether `mod_scale` and `mod_shift` take the place of the weight and the bias.
+    modulated: bool = False
+    # How it quantizes, which leaves it no backward pass. e4m3fn stands for the device's own flavour.
+    quant: Quant | None = None
+    smoothed: bool = False
 
 
 def _channel_op(
@@ -37,11 +44,28 @@ def _channel_op(
     return Op(function, description, slice(1, 2), True, residual, True, options)
 
 
+_FP8 = torch.float8_e4m3fn
 OPS = {
     "rms": Op(rms_norm, "RMSNorm"),
     "layer": Op(layer_norm, "LayerNorm", centred=True),
     "add_rms": Op(add_rms_norm, "residual add, then RMSNorm", residual="residual"),
     "add_layer": Op(add_layer_norm, "residual add, then LayerNorm", centred=True, residual="residual"),
+    "mod_layer": Op(layer_norm, "LayerNorm, modulated for each sample", centred=True, modulated=True),
+    "gated_rms": Op(rms_norm, "RMSNorm, then a SiLU gate", residual="gate"),
+    "add_rms_fp8": Op(rms_norm_quant, "add_rms to fp8 rows", residual="residual", quant=Quant(_FP8)),
+    "add_rms_fp8g128": Op(
+        rms_norm_quant, "add_rms to fp8 groups of 128", residual="residual", quant=Quant(_FP8, group_size=128)
+    ),
+    "add_rms_int8smooth": Op(
+        rms_norm_quant,
+        "add_rms to smoothed int8 rows",
+        residual="residual",
+        quant=Quant(torch.int8),
+        smoothed=True,
+    ),
+    "add_rms_mxfp8": Op(rms_norm_quant, "add_rms to MXFP8", residual="residual", quant=MXFP8),
+    "add_rms_mxfp4": Op(rms_norm_quant, "add_rms to MXFP4", residual="residual", quant=MXFP4),
+    "quantize": Op(quantize, "smoothed int8 rows, with no norm", quant=Quant(torch.int8), smoothed=True),
     "chan_rms": Op(rms_norm, "RMSNorm over an image's channels", slice(1, 2), image=True),
     "chan_layer": Op(layer_norm, "LayerNorm over an image's channels", slice(1, 2), centred=True, image=True),
     "hw_rms": Op(rms_norm, "RMSNorm over an image's pixels", slice(2, None), image=True),
@@ -88,11 +112,25 @@ class Case:
         """The shape of the weight, which for a row norm is `normalized_shape`."""
         return self.shape[OPS[self.op].axes]
 
+    @property
+    def passes(self) -> tuple[bool, ...]:
+        """For each pass that is timed, whether it is backward."""
+        return (False, True) if OPS[self.op].quant is None else (False,)
+
     def least_bytes(self, backward: bool) -> int:
         """Return the bytes moved if each activation is read or written once."""
-        extra = {None: (0, 0), "residual": (2, 1), "post_residual": (1, 2)}[OPS[self.op].residual]
-        activations = 2 + backward + extra[backward]
-        return activations * math.prod(self.shape) * self.dtype.itemsize
+        op, count = OPS[self.op], math.prod(self.shape)
+        extra = {None: (0, 0), "residual": (2, 1)}.get(op.residual, (1, 2))
+        nbytes = (2 + backward + extra[backward]) * count * self.dtype.itemsize
+        if op.quant is None:
+            return nbytes
+        scales = count // (op.quant.group_size or self.shape[-1]) * op.quant.scale_dtype.itemsize
+        return (
+            nbytes
+            - count * self.dtype.itemsize
+            + count * CODES[dtype_name(op.quant.dtype)].bits // 8
+            + scales
+        )
 
     def activation(self, device: torch.device) -> torch.Tensor:
         """Return a random tensor laid out like the input."""
@@ -103,9 +141,15 @@ class Case:
         """Return random inputs that require gradients, and any running statistics."""
         op = OPS[self.op]
         tensors = {name: self.activation(device) for name in ("input", op.residual) if name}
-        for name in ("weight", "bias")[: 1 + op.centred]:
-            tensors[name] = torch.randn(self.parameter_shape, dtype=self.dtype, device=device)
-        tensors = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+        names = (
+            ("mod_scale", "mod_shift")
+            if op.modulated
+            else ("weight", "bias")[: (op.function is not quantize) + op.centred]
+        )
+        leading = (*self.shape[:-1][:1], *[1] * (len(self.shape) - 2)) if op.modulated else ()
+        for name in (*names, *["smooth_scale"] * op.smoothed):
+            tensors[name] = torch.randn(*leading, *self.parameter_shape, dtype=self.dtype, device=device)
+        tensors = {name: tensor.detach().requires_grad_(op.quant is None) for name, tensor in tensors.items()}
         for name in ("running_mean", "running_var") if op.function is batch_norm else ():
             tensors[name] = torch.rand(self.parameter_shape, dtype=self.dtype, device=device) + 0.5
         return tensors
@@ -115,11 +159,17 @@ class Case:
         op = OPS[self.op]
         if op.channel_options is not None:
             return {**op.channel_options, "eps": EPS}
-        return {
+        options = {
             "normalized_shape": self.parameter_shape,
             "eps": EPS,
             "dim": op.axes.start if op.image else None,
         }
+        if op.quant is None:
+            return options
+        quant = op.quant
+        if quant is not MXFP8 and quant.dtype == _FP8 and torch.cuda.is_available():
+            quant = dataclasses.replace(quant, dtype=fp8_dtype("cuda"))
+        return {"quant": quant, **({} if op.function is quantize else options)}
 
     def shrunk(self, elements: int) -> "Case":
         """Return the case with about that many elements. The parameters' axes are the last to shrink."""

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 
 from wavenorm._activations import ACTIVATIONS
 from wavenorm._bench.cases import EPS, GROUPS, OPS, Case
+from wavenorm._plan import dtype_name
+from wavenorm._quant.formats import CODES
 
 Contender = Callable[..., Any]
 
@@ -28,7 +30,9 @@ def drop_in_calls(case: Case, tensors: dict[str, torch.Tensor]) -> dict[str, Cal
     return {name: functools.partial(function, *call.args) for name, function in functions.items()}
 
 
-def _eager(case: Case) -> Contender:
+def _eager(case: Case) -> Contender | None:
+    if OPS[case.op].quant is not None:
+        return _eager_quant(case)
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     memory_format = formats[len(case.shape)] if case.channels_last else torch.contiguous_format
     return (_eager_rows if OPS[case.op].channel_options is None else _eager_channels)(case, memory_format)
@@ -46,28 +50,60 @@ def _eager_channels(case: Case, memory_format: torch.memory_format) -> Contender
     return eager
 
 
+def _eager_quant(case: Case) -> Contender | None:
+    """Torch has no conversion to fp4."""
+    quant, width = case.options()["quant"], case.shape[-1]
+    size = quant.group_size or width
+    qmax = CODES[dtype_name(quant.dtype)].largest
+
+    def eager(input: torch.Tensor, residual: Any = None, weight: Any = None, smooth_scale: Any = None) -> Any:
+        h = input if residual is None else input + residual
+        y = h.float() if weight is None else F.rms_norm(h.float(), (width,), weight.float(), EPS)
+        groups = (y if smooth_scale is None else y * smooth_scale).unflatten(-1, (-1, size))
+        scale = (groups.abs().amax(-1, keepdim=True) / qmax).clamp(min=torch.finfo(torch.float32).tiny)
+        if quant.scale_dtype == torch.float8_e8m0fnu:
+            scale = scale.log2().ceil().exp2()
+        codes = (groups / scale).clamp(-qmax, qmax).flatten(-2)
+        results = (codes if quant.dtype.is_floating_point else codes.round()).to(quant.dtype), scale[..., 0]
+        return results if residual is None else (*results, h)
+
+    return None if quant.dtype == torch.float4_e2m1fn_x2 or width % size else eager
+
+
 def _eager_rows(case: Case, memory_format: torch.memory_format) -> Contender:
     op, shape = OPS[case.op], case.parameter_shape
     normalize = F.layer_norm if op.centred else F.rms_norm
     over_channels = op.axes.stop is not None
 
-    def eager(input: torch.Tensor, residual: torch.Tensor | None = None, **parameters: torch.Tensor) -> Any:
+    def eager(
+        input: torch.Tensor,
+        residual: Any = None,
+        gate: Any = None,
+        mod_scale: Any = None,
+        mod_shift: Any = None,
+        **parameters: torch.Tensor,
+    ) -> Any:
         h = input if residual is None else input + residual
         if over_channels:
             output = normalize(h.movedim(1, -1), shape, **parameters, eps=EPS).movedim(-1, 1)
         else:
             output = normalize(h, shape, **parameters, eps=EPS)
+        if mod_scale is not None:
+            output = output * (1 + mod_scale) + mod_shift
+        if gate is not None:
+            output = output * F.silu(gate)
         output = output.contiguous(memory_format=memory_format)
         return output if residual is None else (output, h)
 
     return eager
 
 
-def _compile(case: Case) -> Contender:
+def _compile(case: Case) -> Contender | None:
     torch.compiler.reset()
     # Backward runs many times on one graph, so it may not overwrite what forward saved.
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-    return torch.compile(_eager(case), dynamic=False, fullgraph=True)
+    eager = _eager(case)
+    return eager and torch.compile(eager, dynamic=False, fullgraph=True)
 
 
 def _liger(case: Case) -> Contender | None:
@@ -100,7 +136,7 @@ def _fla(case: Case) -> Contender | None:
             input, weight, bias, residual, EPS, bool(op.residual), is_rms_norm=not op.centred
         )
 
-    return None if op.image else fla
+    return fla if case.op in ("rms", "layer", "add_rms", "add_layer") else None
 
 
 def _quack(case: Case) -> Contender | None:
@@ -111,7 +147,7 @@ def _quack(case: Case) -> Contender | None:
     def quack(input: torch.Tensor, weight: torch.Tensor, residual: Any = None) -> Any:
         return rmsnorm(input, weight, residual=residual, eps=EPS, prenorm=bool(op.residual))
 
-    return None if op.image or op.centred else quack
+    return quack if case.op in ("rms", "add_rms") else None
 
 
 # Each returns None for a case that its library does not offer.

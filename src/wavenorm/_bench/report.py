@@ -36,12 +36,12 @@ def times(results: Sequence[Result]) -> str:
 
     def cell(result: Result, name: str) -> str:
         if name in result.times:
-            return "{:.2f} / {:.2f}".format(*result.ratios(name))
+            return " / ".join(f"{ratio:.2f}" for ratio in result.ratios(name))
         return "fails" if name in result.failures else ""
 
     rows = [("case", "copy, µs", *names)]
     for result in results:
-        copy = "WRONG" if result.faults else "{:.0f} / {:.0f}".format(*result.times["copy"])
+        copy = "WRONG" if result.faults else " / ".join(f"{time:.0f}" for time in result.times["copy"])
         rows.append((result.case, copy, *(cell(result, name) for name in names)))
     heading = "Forward / backward device time, as a multiple of a copy of the same bytes. Lower is better."
     return f"{heading}\n\n{_table(rows)}"
@@ -73,7 +73,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for direction, (panel, label) in enumerate(zip(panels, ("forward", "backward"), strict=True)):
         for name in _contenders(timed):
-            rows = [row for row, result in enumerate(timed) if name in result.times]
+            rows = [row for row, result in enumerate(timed) if len(result.times.get(name, ())) > direction]
             ratios = [timed[row].ratios(name)[direction] for row in rows]
             size, layer = (48, 3) if name == "wavenorm" else (24, 2)
             panel.scatter(ratios, rows, size, _COLOURS[name], zorder=layer, label=None if direction else name)

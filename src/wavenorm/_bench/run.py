@@ -18,19 +18,20 @@ from wavenorm._explain import plan
 
 @dataclasses.dataclass
 class Result:
-    """One case. Times are (forward, backward) in µs, by contender, with one for "copy"."""
+    """One case. Times are forward's and any backward's, in µs, by contender and for "copy"."""
 
     case: str
     # What is wrong with wavenorm's answer. A case that has any is not timed.
     faults: list[str]
-    times: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    times: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     # The peers that raised, and what.
     failures: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def ratios(self, contender: str) -> tuple[float, float]:
+    def ratios(self, contender: str) -> tuple[float, ...]:
         """Return a contender's times as multiples of the copy's."""
-        (forward, backward), copy = self.times[contender], self.times["copy"]
-        return forward / copy[0], backward / copy[1]
+        return tuple(
+            time / copy for time, copy in zip(self.times[contender], self.times["copy"], strict=True)
+        )
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -62,8 +63,9 @@ def add_times(
     result: Result, case: Case, peers: Sequence[str], device: torch.device, announce: Callable[[str], None]
 ) -> None:
     """Time a copy, wavenorm and each peer that offers the case."""
-    forward, backward = (timing.copy_us(case.least_bytes(backward), device) for backward in (False, True))
-    result.times["copy"] = forward, backward
+    result.times["copy"] = tuple(
+        timing.copy_us(case.least_bytes(backward), device) for backward in case.passes
+    )
     for name in ("wavenorm", *peers):
         announce(name)
         try:

@@ -62,10 +62,12 @@ def _backward(contender: Contender, case: Case, tensors: dict[str, torch.Tensor]
     return functools.partial(torch.autograd.grad, outputs, leaves, grads, retain_graph=True)
 
 
-def device_us(contender: Contender, case: Case, device: torch.device) -> tuple[float, float]:
-    """Time a training step's forward pass, and its backward pass for every input."""
+def device_us(contender: Contender, case: Case, device: torch.device) -> tuple[float, ...]:
+    """Time a training step's forward pass, and any backward pass for every input."""
     sets = [case.tensors(device) for _ in range(_sets(case.least_bytes(backward=False)))]
     forward = _device_us([functools.partial(contender, **tensors) for tensors in sets])
+    if True not in case.passes:
+        return (forward,)
     return forward, _device_us([_backward(contender, case, tensors) for tensors in sets])
 
 

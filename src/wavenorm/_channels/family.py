@@ -7,7 +7,7 @@ from typing import Any
 from wavenorm._channels import buffers, checks, planner, reference
 from wavenorm._channels.norm import PARAMETERS, RUNNING, SIGNED, ChannelNorm, Inputs, Request
 from wavenorm._routing.call import register
-from wavenorm._routing.family import Family, Named
+from wavenorm._routing.family import Named, TrainableFamily
 
 _PARAMETERS = ", ".join(f"Tensor? {name}" for name in PARAMETERS)
 _NORM = (
@@ -47,12 +47,12 @@ def _keep(
     return (input, *argument, *_get_others(tensors)), (input.dtype, residual.dtype), []
 
 
-CHANNELS = Family(
-    "channel_norm",
-    Inputs,
-    checks.Options,
-    ChannelNorm,
-    Request,
+CHANNELS = TrainableFamily(
+    name="channel_norm",
+    inputs=Inputs,
+    options=checks.Options,
+    norm=ChannelNorm,
+    request=Request,
     outputs=("output", "mean", "rstd", "variance"),
     backward_inputs=("grad_output", "input", "post_residual", "output", *PARAMETERS, "mean", "rstd"),
     resolve=checks.resolve,

@@ -59,7 +59,8 @@ def store_tile(tensor: Operand, rows: Span, columns: Span, value: tl.tensor, EVI
 
 
 @triton.jit
-def _parameter_pointers(tensor: Operand, program: tl.tuple, columns: Span) -> tl.tensor:
+def parameter_pointers(tensor: Operand, program: tl.tuple, columns: Span) -> tl.tensor:
+    """Return the addresses of one chunk of a tensor that all the program's rows share."""
     start = _offset(program, tensor.row_strides, tensor.ROW_UNITS)
     if len(columns.window) > 0:
         start -= columns.window[0] * tensor.column_strides[0]
@@ -70,7 +71,7 @@ def _parameter_pointers(tensor: Operand, program: tl.tuple, columns: Span) -> tl
 @triton.jit
 def load_parameter(tensor: Operand, program: tl.tuple, columns: Span, TILE: tl.constexpr) -> tl.tensor:
     """Load one chunk of a tensor that all the program's rows share."""
-    pointers = _parameter_pointers(tensor, program, columns)
+    pointers = parameter_pointers(tensor, program, columns)
     if TILE.run > 1 and not TILE.strided:
         # A load of a single row would be spread over the threads in its own way, and Triton would
         # move whole tiles through shared memory to match it, at 1.4 times the kernel's time.
@@ -81,13 +82,19 @@ def load_parameter(tensor: Operand, program: tl.tuple, columns: Span, TILE: tl.c
 @triton.jit
 def store_parameter(tensor: Operand, program: tl.tuple, columns: Span, value: tl.tensor) -> None:
     """Store one chunk of a tensor that all the program's rows share."""
-    tl.store(_parameter_pointers(tensor, program, columns), value, columns.mask)
+    tl.store(parameter_pointers(tensor, program, columns), value, columns.mask)
+
+
+@triton.jit
+def row_offset(tensor: Operand, rows: Span) -> tl.tensor:
+    """Return where each row starts."""
+    return _offset(rows.coordinates, tensor.row_strides, tensor.ROW_UNITS)
 
 
 @triton.jit
 def statistic_pointers(tensor: Operand, rows: Span) -> tl.tensor:
     """Return the addresses of a tensor that holds one value for each row."""
-    return tensor.pointer + _offset(rows.coordinates, tensor.row_strides, tensor.ROW_UNITS)
+    return tensor.pointer + row_offset(tensor, rows)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """What a planner hands to a kernel.
 
 Planners build these from Python numbers and kernels read them as Triton values. A field in
-capitals is a compile-time constant, and so is a whole `Tile` or `Steps`.
+capitals is a compile-time constant, and so is a whole `Tile`, `Steps` or `Codec`.
 
 Triton only learns that a number is a multiple of 16, yet 16-byte accesses need no more than a
 multiple of 8 or 4 elements. So sizes and strides come with a *unit* that divides them.
@@ -95,8 +95,34 @@ class Steps(NamedTuple):
     gate_activation: str
 
 
+class Codec(NamedTuple):
+    """The format of quantized codes and their scales. Dtypes go by name."""
+
+    code: str
+    bits: int
+    mantissa: int
+    exponent_bias: int
+    nan: int
+    # Whether the GPU has an instruction that converts to it.
+    native: bool
+    # 0 gives the whole row one scale.
+    group_size: int
+    scale_dtype: str
+    scale_layout: str
+
+
+class Limits(NamedTuple):
+    """The numbers that quantizing needs at run time."""
+
+    qmax: float
+    least_scale: float
+    amax: float | None
+    static_scale: float | None
+    experts: int | None
+
+
 class ForwardTensors(NamedTuple):
-    """Operands of `row_forward`. The partials hold each segment's mean and sum of squares."""
+    """Operands of `row_forward`. The partials hold each segment's mean, sum of squares and peak."""
 
     input: Operand
     input_bias: Operand | None = None
@@ -113,6 +139,12 @@ class ForwardTensors(NamedTuple):
     rstd: Operand | None = None
     partial_mean: Operand | None = None
     partial_squares: Operand | None = None
+    smooth_scale: Operand | None = None
+    static_scale: Operand | None = None
+    expert_ids: Operand | None = None
+    data: Operand | None = None
+    scale: Operand | None = None
+    partial_peak: Operand | None = None
 
 
 class BackwardTensors(NamedTuple):

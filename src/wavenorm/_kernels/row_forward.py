@@ -1,15 +1,16 @@
-"""LayerNorm and RMSNorm, forward.
+"""LayerNorm and RMSNorm, forward, and quantizing with or without them.
 
 A program takes one tile of rows. If the tile holds whole rows, they are read once. If not, the
 program loops over its segment to measure it, then walks back, so that the columns it read last
-come from the cache. Rows split into several segments take two launches of this kernel.
+come from the cache. Rows split into several segments take two launches of this kernel,
+and one more between those if a quantizing scale covers the row.
 """
 
 import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import load_tile, statistic_pointers, store_statistic, store_tile
-from wavenorm._kernels.arguments import ForwardTensors, Space
+from wavenorm._kernels.arguments import ForwardTensors, Limits, Space
 from wavenorm._kernels.elementwise import activate
 from wavenorm._kernels.moments import (
     Moments,
@@ -20,6 +21,7 @@ from wavenorm._kernels.moments import (
     start_loop,
     tile_moments,
 )
+from wavenorm._kernels.row_quantize import quantize_tile, row_peak, smooth
 from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum
 from wavenorm._kernels.tiling import Span, column_spans, locate, row_span
 
@@ -143,9 +145,10 @@ def _write(
     weight_offset: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
-) -> None:
-    """Store a tile's output. `prefetched` holds each chunk's (scale, shift), or nothing."""
+) -> tl.tuple:
+    """Return a tile's output, and store it if it is wanted. `prefetched` may hold each chunk's parameters."""
     EVICT: tl.constexpr = "evict_first" if TILE.looped else ""
+    results: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
         if len(prefetched) > 0:
             parameters = prefetched[chunk]
@@ -156,7 +159,32 @@ def _write(
         result = activate(z, tl.constexpr(STEPS.activation))
         if tensors.gate is not None and not STEPS.gate_first:
             result = gated(result, gate, STEPS)
-        store_tile(tensors.output, rows, columns[chunk], result, EVICT)
+        if tensors.output is not None:
+            store_tile(tensors.output, rows, columns[chunk], result, EVICT)
+        results += (result,)
+    return results
+
+
+@triton.jit
+def _quantize(
+    tensors: ForwardTensors,
+    space: Space,
+    limits: Limits,
+    program: tl.tuple,
+    rows: Span,
+    columns: tl.tuple,
+    first: tl.tensor,
+    results: tl.tuple,
+    CODEC: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Quantize a tile's output if there is a `data` tensor. Return its peaks, for a launch that has none."""
+    values: tl.tuple = ()
+    for chunk in tl.static_range(len(columns)):
+        values += (smooth(tensors, limits, program, rows, columns[chunk], results[chunk], TILE),)
+    if tensors.data is not None:
+        quantize_tile(tensors, space, limits, rows, columns, first, values, CODEC, TILE)
+    return row_peak(values, TILE)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -166,6 +194,8 @@ def row_forward(
     row_count: tl.tensor,
     eps: tl.tensor,
     weight_offset: tl.tensor,
+    limits: Limits,
+    CODEC: tl.constexpr,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -193,19 +223,24 @@ def row_forward(
         else ()
     )
 
+    NORMALIZE: tl.constexpr = TILE.measure or tensors.partial_squares is not None
     if TILE.measure:
         moments = tile_moments(values, columns, count - looped, STEPS.centred, TILE)
         if TILE.looped:
             moments = merge_two(before, looped, moments, count - looped, STEPS.centred)
-    else:
+    elif NORMALIZE:
         moments = _merge_segments(tensors, space, rows, STEPS, TILE)
 
     if TILE.apply:
-        mean = moments.mean
-        rstd = tl.rsqrt(moments.squares / space.width + eps)
-        _write(
+        mean = moments.mean if NORMALIZE else 0.0
+        rstd = tl.rsqrt(moments.squares / space.width + eps) if NORMALIZE else 1.0
+        results = _write(
             tensors, program, rows, columns, values, late, prefetched, mean, rstd, weight_offset, STEPS, TILE
         )
+        if limits is not None:
+            peak = _quantize(
+                tensors, space, limits, program, rows, columns, start + looped, results, CODEC, TILE
+            )
         store_statistic(tensors.mean, rows, mean, rows.mask & (start == 0))
         store_statistic(tensors.rstd, rows, rstd, rows.mask & (start == 0))
         if TILE.looped:
@@ -213,16 +248,18 @@ def row_forward(
             if tensors.sum is not None:
                 tl.debug_barrier()
             for done in range(HELD, looped + HELD, HELD):
-                spans = column_spans(space, program, start + looped - done, TILE)
+                first = start + looped - done
+                spans = column_spans(space, program, first, TILE)
                 again = _read_again(tensors, program, rows, spans, STEPS, TILE)
+                others = _read_late(tensors, rows, spans, STEPS)
                 early = [load_affine(tensors, weight_offset, program, span, TILE) for span in spans]
-                _write(
+                outputs = _write(
                     tensors,
                     program,
                     rows,
                     spans,
                     again,
-                    _read_late(tensors, rows, spans, STEPS),
+                    others,
                     early,
                     mean,
                     rstd,
@@ -230,6 +267,13 @@ def row_forward(
                     STEPS,
                     TILE,
                 )
+                if limits is not None:
+                    peak = tl.maximum(
+                        peak,
+                        _quantize(tensors, space, limits, program, rows, spans, first, outputs, CODEC, TILE),
+                    )
+        if limits is not None and tensors.data is None:
+            store_statistic(tensors.partial_peak, rows, peak.to(tl.float32, bitcast=True), rows.mask)
     else:
         store_statistic(tensors.partial_mean, rows, moments.mean, rows.mask)
         store_statistic(tensors.partial_squares, rows, moments.squares, rows.mask)

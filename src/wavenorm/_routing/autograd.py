@@ -10,14 +10,14 @@ from torch.compiler import is_compiling
 
 from wavenorm._layout import Signature, signatures
 from wavenorm._routing import executables, ops
-from wavenorm._routing.family import Family, Named, Norm, Request, op_fields, present
+from wavenorm._routing.family import Named, Norm, Request, TrainableFamily, op_fields, present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 
 Gradient = torch.Tensor | None
 
 
-def _save(ctx: Any, family: Family, tensors: Named, norm: Norm) -> list[torch.Tensor]:
+def _save(ctx: Any, family: TrainableFamily, tensors: Named, norm: Norm) -> list[torch.Tensor]:
     """Keep what backward needs. Return the results that have no gradient."""
     needed = ctx.needs_input_grad
     saved, details, constant = family.keep(tensors, norm, needed)
@@ -27,7 +27,7 @@ def _save(ctx: Any, family: Family, tensors: Named, norm: Norm) -> list[torch.Te
     return constant
 
 
-def _unpack(problem: tuple[Any, ...]) -> tuple[Family, Norm, Request]:
+def _unpack(problem: tuple[Any, ...]) -> tuple[TrainableFamily, Norm, Request]:
     family, norm, needed, details = problem
     return family, norm, family.request(needed[: op_fields(family.inputs)], *details)
 
@@ -69,7 +69,7 @@ def _prepare(
 
 
 def _backward_indirect(
-    family: Family, tensors: Named, grads: Sequence[Gradient], norm: Norm, request: Request
+    family: TrainableFamily, tensors: Named, grads: Sequence[Gradient], norm: Norm, request: Request
 ) -> dict[str, torch.Tensor]:
     """Take any backward pass, through the op or the reference. Return gradients by input name."""
     given = [grad for grad in grads if grad is not None]
@@ -95,7 +95,10 @@ class NormFunction(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Any:
         """Take a family's inputs, then (the family, the norm, its executable, those inputs by name)."""
         family, norm, executable, tensors = arguments[-1]
-        if constant := _save(ctx, family, executable.run(tensors), norm):
+        executable.run(tensors)
+        if family.overwritten:
+            ctx.mark_dirty(*map(tensors.get, family.overwritten))
+        if constant := _save(ctx, family, tensors, norm):
             ctx.mark_non_differentiable(*constant)
         return family.result(tensors)
 
@@ -106,7 +109,7 @@ class NormFunction(torch.autograd.Function):
 apply = super(torch.autograd.Function, NormFunction).apply
 
 
-def attach(family: Family) -> None:
+def attach(family: TrainableFamily) -> None:
     """Give a family's forward op its gradient."""
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:

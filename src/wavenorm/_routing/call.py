@@ -14,17 +14,18 @@ from torch import _C
 from wavenorm._errors import ArgumentError
 from wavenorm._layout import Signature, Spec, signatures
 from wavenorm._routing import autograd, executables, ops
-from wavenorm._routing.family import Family, Inputs, Norm, Options
+from wavenorm._routing.family import Family, Inputs, Norm, Options, TrainableFamily
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 
 _FAMILIES: dict[str, Family] = {}
 
 
-def register(family: Family, forward_schema: str, backward_schema: str) -> None:
-    """Define a family's two ops and their autograd."""
+def register(family: Family, forward_schema: str, backward_schema: str | None = None) -> None:
+    """Define a family's ops and their autograd."""
     ops.define(family, forward_schema, backward_schema)
-    autograd.attach(family)
+    if isinstance(family, TrainableFamily):
+        autograd.attach(family)
     _FAMILIES[family.name] = family
 
 
@@ -34,7 +35,7 @@ def call(family: Family, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> A
         return _call_indirect(family, family.inputs(*inputs), family.options(*options))
 
     try:
-        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs)
+        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs) and family.trains
         autocast = _C._is_any_autocast_enabled() and _autocasts(family, options, inputs[0].device)
         norm, executable = _prepare(family, options, autocast, training, *signatures(inputs))
     except (AttributeError, TypeError, RuntimeError):
@@ -88,7 +89,11 @@ def _call_indirect(family: Family, inputs: Inputs, options: Options) -> Any:
     if family.by_component is not None and _is_ragged(inputs.input):
         return family.by_component(functools.partial(call, family), inputs, options)
     norm = checked(family, inputs, options)
-    results = _compute(family, inputs, norm)
+    if family.trains:
+        results = _compute(family, inputs, norm)
+    else:
+        with torch.no_grad():
+            results = _compute(family, inputs, norm)
     if family.track is not None:
         family.track(inputs, norm, results)
     return family.result({**inputs._asdict(), **results})

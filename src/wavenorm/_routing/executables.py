@@ -7,19 +7,20 @@ import torch
 
 from wavenorm._layout import Signature, Spec
 from wavenorm._plan import Plan
-from wavenorm._routing.family import Family, Norm, Request, Specs, present
+from wavenorm._routing.family import Family, Norm, Request, Specs, TrainableFamily, present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 from wavenorm._target import device_target
 
 # Enough for every sequence length of a serving loop. An evicted entry costs a plan, not a compile.
 CACHE_SIZE = 8192
+_INTEGERS = (torch.uint8, torch.int32, torch.int64)
 
 
 def dtype_refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None]) -> str | None:
     """Return why no kernel takes the dtypes that a norm and its tensors have, or None."""
-    # The checks let an integer tensor through only as a counter.
-    dtypes = [tensor.dtype for tensor in tensors if tensor is not None and tensor.dtype != torch.int64]
+    # The checks let integers through only as counters, indices and codes.
+    dtypes = [tensor.dtype for tensor in tensors if tensor is not None and tensor.dtype not in _INTEGERS]
     return dispatch.unsupported_dtype(dtypes + [field for field in norm if isinstance(field, torch.dtype)])
 
 
@@ -38,7 +39,9 @@ def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature
 
 
 @functools.lru_cache(CACHE_SIZE)
-def backward(family: Family, norm: Norm, request: Request, *signatures: Signature) -> Executable | str:
+def backward(
+    family: TrainableFamily, norm: Norm, request: Request, *signatures: Signature
+) -> Executable | str:
     """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
     inputs = _specs(family.backward_inputs, signatures)
     return _checked_refusal(family, norm, inputs) or _ready(

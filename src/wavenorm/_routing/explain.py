@@ -7,7 +7,7 @@ import torch
 from wavenorm._layout import VECTOR_BYTES, Spec, spec_of
 from wavenorm._plan import Plan
 from wavenorm._routing import executables
-from wavenorm._routing.family import Family, Inputs, Norm, present
+from wavenorm._routing.family import Family, Inputs, Norm, TrainableFamily, present
 from wavenorm._runtime import dispatch
 from wavenorm._target import Target, device_target
 
@@ -29,13 +29,13 @@ def plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None)
         tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs
     )
     forward = family.plan_forward(norm, specs, any(needed), target)
-    if not (forward.applicable and any(needed)):
+    if not (forward.applicable and any(needed) and isinstance(family, TrainableFamily)):
         return forward
     return dataclasses.replace(forward, backward=_plan_backward(family, forward, norm, needed, target))
 
 
 def _plan_backward(
-    family: Family, forward: Plan, norm: Norm, needed: tuple[bool, ...], target: Target
+    family: TrainableFamily, forward: Plan, norm: Norm, needed: tuple[bool, ...], target: Target
 ) -> Plan:
     """Plan for gradients that are laid out like the results."""
     specs = {**dict.fromkeys(family.inputs._fields), **forward._buffers.inputs, **forward._buffers.outputs}

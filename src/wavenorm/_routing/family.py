@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
 
@@ -22,9 +22,11 @@ Specs = Mapping[str, Spec]
 _T = TypeVar("_T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
-    """The row norms, or the channel norms. Every family calls its first input "input"."""
+    """Functions that share an op and kernels. Every family calls its first input "input"."""
+
+    trains: ClassVar[bool] = False
 
     # The name of its op in `torch.ops.wavenorm`.
     name: str
@@ -33,12 +35,8 @@ class Family:
     options: Any
     # What a call computes. Here and in `inputs`, the op leaves out the fields that have defaults.
     norm: Any
-    # What backward is asked for: a flag for each input, and then what `keep` says.
-    request: Any
     # The op's results, of which those that the caller gets come first.
     outputs: tuple[str, ...]
-    # What backward reads: the gradients of the caller's results, and then what `keep` returns.
-    backward_inputs: tuple[str, ...]
 
     # Check a call, on tensors or specs, given whether autocast would make it float32.
     resolve: Callable[[Options, Inputs, bool], Norm]
@@ -48,25 +46,45 @@ class Family:
     autocast_op: Callable[[Any], str]
     # The caller's result, from the inputs and outputs.
     result: Callable[[Named], Any]
-    # From those and the flags: (what backward keeps, the rest of the request, results without a gradient).
-    keep: Callable[[Named, Norm, Sequence[bool]], tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]]
-
     forward_outputs: Callable[[Norm, Specs, bool], dict[str, Spec]]
-    backward_outputs: Callable[[Norm, Specs, Request], dict[str, Spec]]
     plan_forward: Callable[[Norm, Specs, bool, Target], Plan]
-    plan_backward: Callable[[Norm, Specs, Request, Target], Plan]
-
-    # In plain PyTorch: the caller's results, the op's others, and the gradients by input name.
+    # The caller's results in plain PyTorch.
     reference: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
-    statistics: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
-    gradients: Callable[[Named, Norm, Request], dict[str, torch.Tensor]]
 
     # The inputs that a call may update. Kernels do that themselves; after the op or the reference,
     # `track` does it from their results.
     updated: tuple[str, ...] = ()
-    track: Callable[[Inputs, Norm, Named], None] | None = None
+    track: Callable[[Inputs, Norm, dict[str, torch.Tensor]], None] | None = None
     # Take a strided nested tensor, by making calls of the given function.
     by_component: Callable[[Callable[..., Any], Inputs, Options], Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TrainableFamily(Family):
+    """A family that has gradients."""
+
+    trains: ClassVar[bool] = True
+
+    # What backward is asked for: a flag for each input, and then what `keep` says.
+    request: Any
+    # What backward reads: the gradients of the caller's results, and then what `keep` returns.
+    backward_inputs: tuple[str, ...]
+    # From the inputs, outputs and flags: (what to keep, the rest of the request, results with no gradient).
+    keep: Callable[[Named, Norm, Sequence[bool]], tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]]
+    backward_outputs: Callable[[Norm, Specs, Request], dict[str, Spec]]
+    plan_backward: Callable[[Norm, Specs, Request, Target], Plan]
+    # In plain PyTorch: the op's other results, and the gradients by input name.
+    statistics: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
+    gradients: Callable[[Named, Norm, Request], dict[str, torch.Tensor]]
+    # Results that the caller hands over buffers for, which then take their place in the graph.
+    overwritten: tuple[str, ...] = ()
+
+
+def fill_buffers(inputs: Inputs, _norm: Norm, results: dict[str, torch.Tensor]) -> None:
+    """A `track` that moves each result into the caller's buffer of that name, if there is one."""
+    for name, buffer in present(inputs._fields, inputs).items():
+        if name in results:
+            results[name] = buffer.copy_(results[name])
 
 
 def present(names: Sequence[str], values: Sequence[_T | None]) -> dict[str, _T]:

@@ -14,23 +14,25 @@ import torch
 from wavenorm._errors import FallbackError
 from wavenorm._layout import Spec, signatures, spec_of
 from wavenorm._routing import executables
-from wavenorm._routing.family import Family, Inputs, Named, Norm, Request, op_fields, present
+from wavenorm._routing.family import Family, Inputs, Named, Norm, Request, TrainableFamily, op_fields, present
 from wavenorm._runtime import dispatch
 
 # The ops derive their outputs' strides from their inputs', so a compiler must keep those.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 
-def define(family: Family, forward_schema: str, backward_schema: str) -> None:
-    """Define a family's two ops."""
-    for suffix, schema, real, fake in (
+def define(family: Family, forward_schema: str, backward_schema: str | None) -> None:
+    """Define a family's op, and its backward op if it has a schema."""
+    ops: list[tuple[str, str | None, Any, Any]] = [
         ("", forward_schema, _forward, _forward_fake),
         ("_backward", backward_schema, _backward, _backward_fake),
-    ):
-        name = f"wavenorm::{family.name}{suffix}"
-        torch.library.define(name, schema, tags=_TAGS)
-        torch.library.impl(name, "default", functools.partial(real, family))
-        torch.library.register_fake(name, functools.partial(fake, family))
+    ]
+    for suffix, schema, real, fake in ops:
+        if schema is not None:
+            name = f"wavenorm::{family.name}{suffix}"
+            torch.library.define(name, schema, tags=_TAGS)
+            torch.library.impl(name, "default", functools.partial(real, family))
+            torch.library.register_fake(name, functools.partial(fake, family))
 
 
 def forward(family: Family, inputs: Inputs, norm: Norm) -> dict[str, torch.Tensor]:
@@ -40,7 +42,9 @@ def forward(family: Family, inputs: Inputs, norm: Norm) -> dict[str, torch.Tenso
     return dict(zip(family.outputs, results, strict=True))
 
 
-def backward(family: Family, tensors: Named, request: Request, norm: Norm) -> dict[str, torch.Tensor]:
+def backward(
+    family: TrainableFamily, tensors: Named, request: Request, norm: Norm
+) -> dict[str, torch.Tensor]:
     """Call the backward op, and return gradients by input name."""
     op = getattr(torch.ops.wavenorm, f"{family.name}_backward")
     arguments = [tensors.get(name) for name in family.backward_inputs]
@@ -55,14 +59,16 @@ def split_forward(family: Family, arguments: Sequence[Any]) -> tuple[Inputs, Nor
     return family.inputs(*arguments[:count]), family.norm(*arguments[count:])
 
 
-def _split_backward(family: Family, arguments: Sequence[Any]) -> tuple[dict[str, Any], Request, Norm]:
+def _split_backward(
+    family: TrainableFamily, arguments: Sequence[Any]
+) -> tuple[dict[str, Any], Request, Norm]:
     needed, *others = arguments[len(family.backward_inputs) :]
     count = len(family.request._fields) - 1
     request = family.request(tuple(needed), *others[:count])
     return present(family.backward_inputs, arguments), request, family.norm(*others[count:])
 
 
-def _gradient_names(family: Family, request: Request) -> list[str]:
+def _gradient_names(family: TrainableFamily, request: Request) -> list[str]:
     """Name the backward op's results. A gradient that is one of its arguments is not among them."""
     return [
         name for name in dict.fromkeys(request.gradients().values()) if name not in family.backward_inputs
@@ -72,7 +78,8 @@ def _gradient_names(family: Family, request: Request) -> list[str]:
 def _forward_results(family: Family, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """An op cannot return None, so an absent result is a tensor of no elements."""
     return tuple(
-        tensors[name] if name in tensors else tensors["rstd"].new_empty(0) for name in family.outputs
+        tensors[name] if name in tensors else tensors[family.outputs[0]].new_empty(0, dtype=torch.float32)
+        for name in family.outputs
     )
 
 
@@ -88,7 +95,8 @@ def _forward(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
         if not isinstance(executable, str):
             return _forward_results(family, executable.run(present(inputs._fields, inputs)))
         dispatch.report_fallback(executable, inputs.input.device.type)
-    return _forward_results(family, {**family.reference(inputs, norm), **family.statistics(inputs, norm)})
+    statistics = family.statistics(inputs, norm) if isinstance(family, TrainableFamily) else {}
+    return _forward_results(family, {**family.reference(inputs, norm), **statistics})
 
 
 def _forward_fake(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -97,7 +105,7 @@ def _forward_fake(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
     return _forward_results(family, {name: spec.empty() for name, spec in outputs.items()})
 
 
-def _backward(family: Family, *arguments: Any) -> list[torch.Tensor]:
+def _backward(family: TrainableFamily, *arguments: Any) -> list[torch.Tensor]:
     tensors, request, norm = _split_backward(family, arguments)
     described = signatures(map(tensors.get, family.backward_inputs))
     executable = executables.backward(family, norm, request, *described)
@@ -107,7 +115,7 @@ def _backward(family: Family, *arguments: Any) -> list[torch.Tensor]:
     return [results[name] for name in _gradient_names(family, request)]
 
 
-def _backward_fake(family: Family, *arguments: Any) -> list[torch.Tensor]:
+def _backward_fake(family: TrainableFamily, *arguments: Any) -> list[torch.Tensor]:
     tensors, request, norm = _split_backward(family, arguments)
     outputs = family.backward_outputs(norm, _specs(tensors), request)
     return [outputs[name].empty() for name in _gradient_names(family, request)]

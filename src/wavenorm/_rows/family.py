@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from wavenorm._routing.call import register
-from wavenorm._routing.family import Family, Named, present
+from wavenorm._routing.family import Named, TrainableFamily, present
 from wavenorm._rows import buffers, checks, planner, reference
 from wavenorm._rows.norm import PARAMETERS, Inputs, Request, RowNorm
 
@@ -66,12 +66,12 @@ def _by_component(call: Callable[..., Any], inputs: Inputs[torch.Tensor], option
     return nested[0] if inputs.residual is None else tuple(nested)
 
 
-ROWS = Family(
-    "row_norm",
-    Inputs,
-    checks.Options,
-    RowNorm,
-    Request,
+ROWS = TrainableFamily(
+    name="row_norm",
+    inputs=Inputs,
+    options=checks.Options,
+    norm=RowNorm,
+    request=Request,
     outputs=("output", "sum", "mean", "rstd"),
     backward_inputs=("grad_output", "grad_sum", "input", *_OTHERS, "mean", "rstd"),
     resolve=checks.resolve,

@@ -9,7 +9,7 @@ from wavenorm._axes import UNIT, flat_index, needs_long_offsets
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Axes, Operand, Space, Steps, Tile
 from wavenorm._plan import Launch, dtype_name
-from wavenorm._rows.problem import STATISTICS, RowProblem
+from wavenorm._rows.problem import SMALL, RowProblem
 from wavenorm._rows.tiles.shapes import Tiling
 from wavenorm._target import Target
 
@@ -71,8 +71,8 @@ class Grid:
     def _operand(self, like: str, name: str, program: tuple[int, ...], spacing: int) -> Operand:
         rows = tuple(axis.strides[like] * spacing for axis in self.problem.rows)
         columns = tuple(axis.strides[like] for axis in self.problem.columns)
-        # Statistics are small, and units for them would compile a kernel for each size of batch.
-        unit = 1 if like in STATISTICS else UNIT
+        # Units for small tensors would compile a kernel for each size of batch.
+        unit = 1 if like in SMALL else UNIT
         program_units = tuple(math.gcd(stride, unit) if stride else 0 for stride in program)
         row_units = tuple(math.gcd(stride, unit) for stride in rows)
         column_units = tuple(math.gcd(stride, unit) for stride in columns)

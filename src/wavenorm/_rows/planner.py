@@ -10,8 +10,8 @@ from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import Sum, fill, finish, floats, partial, sum_launch, without
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
-from wavenorm._rows.norm import MODULATION, Request, RowNorm
-from wavenorm._rows.problem import PARAMETER_GRADIENTS, STATISTICS, describe
+from wavenorm._rows.norm import Request, RowNorm
+from wavenorm._rows.problem import PARAMETER_GRADIENTS, describe
 from wavenorm._rows.tiles.backward import backward_tiling
 from wavenorm._rows.tiles.forward import forward_tiling
 from wavenorm._target import Target
@@ -20,38 +20,78 @@ from wavenorm._target import Target
 _SERIAL_TILES = 8
 
 
-def plan_forward(norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, target: Target) -> Plan:
-    """Plan the forward pass, which stores `mean` and `rstd` if `statistics` is set."""
-    outputs = forward_outputs(norm, inputs, statistics)
+def plan_forward(
+    norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, target: Target, keep_sum: bool = True
+) -> Plan:
+    """Plan the forward pass, which stores `mean` and `rstd` if `statistics` is set.
+
+    An "output" or "sum" among the inputs is the caller's buffer for that result.
+    """
+    given = tuple(name for name in ("output", "sum") if name in inputs)
+    unwanted = given if keep_sum else (*given, "sum")
+    outputs = without(forward_outputs(norm, inputs, statistics), *unwanted)
     if inputs["input"].numel == 0:
         return Plan(target.name, _buffers=Buffers(inputs, outputs))
     copies = parameter_copies(norm, inputs)
     # Partial moments follow the statistics' layout, whether or not those are stored.
-    problem = describe(norm, {**inputs, **copies, **forward_outputs(norm, inputs, True)})
+    problem = describe(norm, {**inputs, **copies, **without(forward_outputs(norm, inputs, True), *unwanted)})
     grid = Grid(problem, forward_tiling(problem, target), target)
-    operands = {name: grid.operand(name) for name in (*inputs, *outputs)}
-    scratch = {}
+    launches, scratch = forward_launches(grid, {name: grid.operand(name) for name in (*inputs, *outputs)})
+    return finish(target, launches, Buffers(inputs, outputs, scratch, copies, given))
+
+
+def forward_launches(
+    grid: Grid,
+    operands: Mapping[str, Operand],
+    quantizing: tuple[Any, Any] = (None, None),
+    *,
+    normalize: bool = True,
+    peaks: bool = False,
+) -> tuple[list[Launch], dict[str, Spec]]:
+    """Return the launches of a forward pass, and their scratch tensors.
+
+    `quantizing` holds the kernel's limits and codec, and `peaks` says whether scales cover whole rows.
+    """
+    problem, norm = grid.problem, grid.problem.norm
+    scratch: dict[str, Spec] = {}
 
     def launch(operands: Mapping[str, Operand], **mode: Any) -> Launch:
-        arguments = (norm.eps, norm.weight_offset or None)
+        arguments = (norm.eps, norm.weight_offset or None, *quantizing)
         return grid.launch("row_forward", ForwardTensors(**operands), grid.row_tiles, arguments, **mode)
 
+    def partials(*names: str) -> tuple[dict[str, Operand], ...]:
+        """Add a value for each segment of each row. Return operands that write it, and that read a row's."""
+        scratch.update(
+            dict.fromkeys(
+                names, floats(problem.tensors["rstd"].numel * grid.segments, problem.tensors["input"])
+            )
+        )
+        return tuple(
+            {name: grid.operand("rstd", name, spacing=grid.segments, segment=step) for name in names}
+            for step in (1, 0)
+        )
+
     if grid.segments == 1:
-        launches = [launch(operands)]
-    else:
-        measuring = without(operands, "weight", "bias", *MODULATION, "post_residual", "output", *STATISTICS)
-        applying = dict(operands)
+        return [launch(operands, measure=normalize)], scratch
+    launches, applying, slots = [], dict(operands), pow2(grid.segments)
+    if normalize:
+        writing, reading = partials(*["partial_mean"] * norm.centred, "partial_squares")
+        measuring = {
+            name: operands[name]
+            for name in ("input", "input_bias", "residual", "gate", "sum")
+            if name in operands
+        }
+        launches.append(launch(measuring | writing, apply=False))
         if "sum" in operands:
             applying = {**without(operands, "input_bias", "residual", "sum"), "input": operands["sum"]}
-        for name in ("partial_mean", "partial_squares") if norm.centred else ("partial_squares",):
-            scratch[name] = floats(problem.tensors["rstd"].numel * grid.segments, problem.tensors["input"])
-            measuring[name] = grid.operand("rstd", name, spacing=grid.segments, segment=1)
-            applying[name] = grid.operand("rstd", name, spacing=grid.segments)
-        launches = [
-            launch(measuring, apply=False),
-            launch(applying, measure=False, segment_slots=pow2(grid.segments)),
-        ]
-    return finish(target, launches, Buffers(inputs, outputs, scratch, copies))
+        applying |= reading
+    if peaks:
+        writing, reading = partials("partial_peak")
+        launches.append(
+            launch(without(applying, "output", "data", "scale") | writing, measure=False, segment_slots=slots)
+        )
+        applying |= reading
+    return [*launches, launch(applying, measure=False, segment_slots=slots)], scratch
 
 
 def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:

@@ -11,7 +11,10 @@ from wavenorm._rows.norm import MODULATION, PARAMETERS, RowNorm
 
 STATISTICS = ("mean", "rstd")
 PARAMETER_GRADIENTS = tuple(f"grad_{name}" for name in PARAMETERS)
-_PER_COLUMN = PARAMETERS + PARAMETER_GRADIENTS
+_PER_COLUMN = (*PARAMETERS, *PARAMETER_GRADIENTS, "smooth_scale")
+# These are addressed by the row alone. Quantizing finds its own way along their last axis.
+SMALL = (*STATISTICS, "scale", "expert_ids")
+_PER_ROW = (*SMALL, "data")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +121,12 @@ def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
     # A lone row keeps the stride that it would have among many. So it compiles to the same code,
     # which sums in the same order.
     merged_rows = merge(rows) or [_lone_row(axes, norm)]
+    if "expert_ids" in tensors:
+        # A token's choices go together, so that all but the first find it in the cache.
+        merged_rows.sort(key=lambda axis: axis.strides["input"] != 0)
     across = [
         axis
-        for name in _activations(tensors)
+        for name in (_activations(tensors) if "data" not in tensors else ())
         if merged_columns[0].strides[name] > 1
         for axis in merged_rows
         if axis.size > 1 and axis.strides[name] == 1
@@ -132,7 +138,7 @@ def describe(norm: RowNorm, tensors: Mapping[str, Spec]) -> RowProblem:
 
 
 def _activations(tensors: Mapping[str, Spec]) -> list[str]:
-    return [name for name in tensors if name not in STATISTICS + _PER_COLUMN]
+    return [name for name in tensors if name not in _PER_ROW + _PER_COLUMN]
 
 
 def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
@@ -143,7 +149,7 @@ def _logical_axes(norm: RowNorm, tensors: Mapping[str, Spec]) -> list[Axis]:
     table = {}
     for name, spec in tensors.items():
         strides = list(spec.strides)
-        if name in STATISTICS:
+        if name in _PER_ROW:
             strides[start + 1 : start + 1] = [0] * (stop - start)
         else:
             if name in _PER_COLUMN:
@@ -161,5 +167,5 @@ def _lone_row(axes: Sequence[Axis], norm: RowNorm) -> Axis:
     width = math.prod(axis.size for axis in axes[norm.start + 1 : norm.stop + 1])
     nearest = axes[max(norm.start - 1, 0)].strides
     return Axis(
-        1, {name: 0 if name in STATISTICS + _PER_COLUMN else max(nearest[name], width) for name in nearest}
+        1, {name: 0 if name in SMALL + _PER_COLUMN else max(nearest[name], width) for name in nearest}
     )

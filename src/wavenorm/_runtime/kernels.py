@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from wavenorm._kernels.arguments import Operand, Steps, Tile
+from wavenorm._kernels.arguments import Codec, Operand, Steps, Tile
 from wavenorm._kernels.channel_arguments import ChannelSteps
 from wavenorm._plan import Launch
 
@@ -48,7 +48,7 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tupl
             # Where alignment proves nothing, Triton spreads a wave along a tile's last axis, but
             # 3.6 along its first. The tile is transposed to match.
             return value._replace(axis=1 - value.axis)
-        if isinstance(value, Tile | Steps | ChannelSteps):
+        if isinstance(value, Tile | Steps | Codec | ChannelSteps):
             return value
         if isinstance(value, Operand):
             value = value._replace(pointer=tensor_named(value.pointer))

@@ -73,6 +73,7 @@ class Executable:
             for name, spec in {**buffers.outputs, **buffers.scratch}.items()
         )
         self._updated = buffers.updated
+        self._filled = tuple(buffers.filled.items())
         self._launchers = tuple(map(_Launcher, plan.launches))
         self._device = buffers.inputs["input"].device.index
 
@@ -86,6 +87,8 @@ class Executable:
             tensors[name] = spec.empty().copy_(tensors[name])
         for name, allocate in self._allocations:
             tensors[name] = allocate()
+        for name, value in self._filled:
+            tensors[name].fill_(value)
         stream = 0 if device is None else _C._cuda_getCurrentRawStream(device)
         for launcher in self._launchers:
             launcher.run(tensors, stream)

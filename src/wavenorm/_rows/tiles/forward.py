@@ -18,9 +18,7 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
     """Tile the forward pass. The row count plays no part, so it cannot change a row's result."""
     width = problem.width
     if width > (_LOOPED_STRIDED_WIDTH if problem.strided else _LOOPED_WIDTH):
-        shape = segment_shape(problem, 4, target)
-        tiles = ceil_div(width, shape.columns * _MAX_FORWARD_SEGMENTS)
-        return Tiling(shape, shape.columns * max(tiles, 8 if problem.strided else 1))
+        return split_tiling(problem, target)
     if problem.strided:
         shape = _strided_forward_shape(problem, target)
         return Tiling(shape, width, prefetch=shape.threads <= 256)
@@ -32,6 +30,13 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
         and not {"bias", "residual", "mod_shift", "gate", "post_residual"} & problem.tensors.keys()
     )
     return Tiling(shape, width, prefetch=light)
+
+
+def split_tiling(problem: RowProblem, target: Target) -> Tiling:
+    """Share each row between programs."""
+    shape = segment_shape(problem, 4, target)
+    tiles = ceil_div(problem.width, shape.columns * _MAX_FORWARD_SEGMENTS)
+    return Tiling(shape, shape.columns * max(tiles, 8 if problem.strided else 1))
 
 
 def _row_forward_shape(problem: RowProblem, target: Target) -> Shape:

@@ -1,0 +1,68 @@
+"""From float32 values to the bytes of quantized codes and of power-of-two scales."""
+
+import triton
+import triton.language as tl
+
+_MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+_INFINITY = tl.constexpr(0x7F800000)
+# 1.5 * 2^23. A sum with it has a unit of one, so its low bits are the other term, rounded.
+_ROUNDER = tl.constexpr(12582912.0)
+
+
+@triton.jit
+def magnitude_bits(value: tl.tensor) -> tl.tensor:
+    """Return integers that order as the magnitudes do, with NaN largest, where `tl.max` would drop it."""
+    return value.to(tl.int32, bitcast=True) & _MAGNITUDE
+
+
+@triton.jit
+def is_finite(bits: tl.tensor) -> tl.tensor:
+    """Return whether `magnitude_bits` are those of a finite value."""
+    return bits < _INFINITY
+
+
+@triton.jit
+def to_e8m0(scale: tl.tensor) -> tl.tuple:
+    """Round a scale up to a power of two. Return its byte, and its reciprocal."""
+    bits = magnitude_bits(scale)
+    # Any bit of the mantissa carries into the exponent.
+    byte = tl.where(is_finite(bits), tl.minimum((bits + 0x7FFFFF) >> 23, 254), 255)
+    reciprocal = tl.maximum((254 - byte) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    return byte, tl.where(is_finite(bits), reciprocal, float("nan"))
+
+
+@triton.jit
+def _small_float(value: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Round a value that is in range to a small float, where the GPU has no instruction for that."""
+    LOWEST: tl.constexpr = 128 - CODEC.exponent_bias
+    bits = magnitude_bits(value)
+    exponent = tl.maximum(bits >> 23, LOWEST)
+    # A sum with this power of two has the code's unit, so its mantissa counts those units.
+    rounder = (exponent + (23 - CODEC.mantissa)) << 23
+    total = bits.to(tl.float32, bitcast=True) + rounder.to(tl.float32, bitcast=True)
+    code = total.to(tl.int32, bitcast=True) - rounder + ((exponent - LOWEST) << CODEC.mantissa)
+    SIGN: tl.constexpr = 1 << (CODEC.bits - 1)
+    sign = (value.to(tl.int32, bitcast=True) >> 31) & SIGN
+    if CODEC.nan == SIGN:
+        # This format's NaN takes the place of negative zero.
+        sign = tl.where(code == 0, 0, sign)
+    return code | sign
+
+
+@triton.jit
+def encode(value: tl.tensor, qmax: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Saturate at `qmax`, and return the nearest codes as unsigned bytes."""
+    value = tl.where(value > qmax, qmax, tl.where(value < -qmax, -qmax, value))
+    if not CODEC.native:
+        if CODEC.code == "int8":
+            code = (value + _ROUNDER).to(tl.int32, bitcast=True)
+        else:
+            code = _small_float(value, CODEC)
+        byte = tl.where(value == value, code, CODEC.nan).to(tl.uint8)
+    elif CODEC.code == "float8_e4m3fn":
+        byte = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    elif CODEC.code == "float8_e4m3fnuz":
+        byte = value.to(tl.float8e4b8).to(tl.uint8, bitcast=True)
+    else:
+        byte = value.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    return byte

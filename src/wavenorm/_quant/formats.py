@@ -1,0 +1,176 @@
+"""The formats of codes and of scales, and `Quant`, which chooses among them."""
+
+import dataclasses
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from wavenorm._checks import is_integer, real
+from wavenorm._errors import ArgumentError
+from wavenorm._plan import dtype_name
+from wavenorm._target import device_target, named_target
+
+
+class Code(NamedTuple):
+    """A format for quantized values. All but int8 are small floats with a sign bit on top."""
+
+    largest: float
+    bits: int = 8
+    mantissa: int = 0
+    exponent_bias: int = 0
+    # What NaN becomes. A format that has none takes zero.
+    nan: int = 0
+
+
+CODES = {
+    "int8": Code(127.0),
+    "float8_e4m3fn": Code(448.0, 8, 3, 7, 0x7F),
+    "float8_e4m3fnuz": Code(240.0, 8, 3, 8, 0x80),
+    "float8_e5m2": Code(57344.0, 8, 2, 15, 0x7F),
+    "float4_e2m1fn_x2": Code(6.0, 4, 1, 1),
+}
+POWER_OF_TWO = "float8_e8m0fnu"
+SCALES = ("float32", "bfloat16", "float16", POWER_OF_TWO)
+# The rows and groups that each tiled layout is padded to, and the byte that pads it. Only AITER's
+# entry points offer "shuffled".
+TILED = {"blocked": (128, 4, 0), "shuffled": (256, 8, 127)}
+LAYOUTS = ("row", "column", *TILED)
+
+
+class Format(NamedTuple):
+    """How to quantize, with every default filled in. The op takes these fields in this order."""
+
+    # Whether a norm comes first.
+    normalize: bool
+    code: str
+    # None makes the whole row one group.
+    group_size: int | None
+    scale_dtype: str
+    scale_layout: str
+    static_value: float | None
+    amax_limit: float | None
+    qmax: float
+    keep_residual: bool
+    keep_output: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quant:
+    """How to quantize the last axis: `code = saturate(round(value / scale))`, with `scale = amax / qmax`.
+
+    Attributes:
+        dtype: The codes' dtype: int8, float8_e4m3fn, float8_e4m3fnuz, float8_e5m2 or float4_e2m1fn_x2.
+        group_size: The values that share a scale. By default the whole row does.
+        scale_dtype: float32, bfloat16, float16, or float8_e8m0fnu, which rounds up to a power of two.
+        scale_layout: "row" or "column" major, or "blocked" in the 128 x 4 tiles of MX matrix products.
+        static_scale: A number or a tensor of one element, to use as every row's scale.
+        amax_limit: The most that a finite `amax` counts as. Larger values saturate.
+        qmax: The largest code. By default it is the format's.
+    """
+
+    dtype: torch.dtype
+    _: dataclasses.KW_ONLY
+    group_size: int | None = None
+    scale_dtype: torch.dtype = torch.float32
+    scale_layout: Literal["row", "column", "blocked"] = "row"
+    static_scale: torch.Tensor | float | None = None
+    amax_limit: float | None = None
+    qmax: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.scale_layout not in LAYOUTS[:3]:
+            raise ArgumentError(f"scale_layout must be one of {LAYOUTS[:3]}, but got {self.scale_layout!r}")
+        tensor, options = unpack(self)
+        resolve_format(True, *options, False, False, static_tensor=tensor is not None)
+
+
+def unpack(quant: object) -> tuple[torch.Tensor | None, tuple[Any, ...]]:
+    """Return a `Quant`'s tensor, and its other fields in the order of `Format`."""
+    if not isinstance(quant, Quant):
+        raise TypeError(f"quant must be a wavenorm.Quant, such as Quant(torch.int8), but got {quant!r}")
+    static = quant.static_scale
+    tensor, value = (static, None) if isinstance(static, torch.Tensor) else (None, static)
+    options = (
+        quant.dtype,
+        quant.group_size,
+        quant.scale_dtype,
+        quant.scale_layout,
+        value,
+        quant.amax_limit,
+        quant.qmax,
+    )
+    return tensor, options
+
+
+def resolve_format(*options: Any, static_tensor: bool) -> Format:
+    """Check the fields of a `Format` as the user gave them, and fill in their defaults."""
+    given = Format(*options)
+    code = _name("dtype", given.code, tuple(CODES))
+    if given.group_size is not None and not is_integer(given.group_size):
+        raise TypeError(f"group_size must be an int or None, but got {given.group_size!r}")
+    found = Format(
+        given.normalize,
+        code,
+        None if given.group_size is None else int(given.group_size),
+        _name("scale_dtype", given.scale_dtype, SCALES),
+        given.scale_layout,
+        None if given.static_value is None else real("static_scale", given.static_value),
+        None if given.amax_limit is None else real("amax_limit", given.amax_limit),
+        CODES[code].largest if given.qmax is None else real("qmax", given.qmax),
+        bool(given.keep_residual),
+        bool(given.keep_output),
+    )
+    check_format(found, static_tensor)
+    return found
+
+
+def check_format(format: Format, static_tensor: bool) -> None:
+    """Raise unless a format's fields are in range and go together."""
+    for name, names in (("code", tuple(CODES)), ("scale_dtype", SCALES), ("scale_layout", LAYOUTS)):
+        if getattr(format, name) not in names:
+            raise ArgumentError(f"{name} must be one of {names}, but got {getattr(format, name)!r}")
+    numbers = {
+        "group_size": format.group_size,
+        "static_scale": format.static_value,
+        "amax_limit": format.amax_limit,
+    }
+    for name, value in numbers.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ArgumentError(f"{name} must be positive and finite, but got {value}")
+    largest = CODES[format.code].largest
+    if not 1 <= format.qmax <= largest:
+        raise ArgumentError(f"qmax must lie in [1, {largest:g}] for {format.code}, but got {format.qmax}")
+    if format.scale_layout in TILED and format.scale_dtype != POWER_OF_TWO:
+        raise ArgumentError(
+            f"scale_layout={format.scale_layout!r} needs e8m0 scales, but scale_dtype is {format.scale_dtype}"
+        )
+    if (static_tensor or format.static_value is not None) and (
+        format.group_size is not None or format.amax_limit is not None or format.scale_dtype != "float32"
+    ):
+        raise ArgumentError(
+            "static_scale is one float32 scale, so it takes no group_size, amax_limit or scale_dtype"
+        )
+
+
+def _name(argument: str, dtype: object, names: tuple[str, ...]) -> str:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{argument} must be a torch.dtype, but got {dtype!r}")
+    if dtype_name(dtype) not in names:
+        raise ArgumentError(f"{argument} must be one of torch's {', '.join(names)}, but got {dtype}")
+    return dtype_name(dtype)
+
+
+MXFP8 = Quant(torch.float8_e4m3fn, group_size=32, scale_dtype=torch.float8_e8m0fnu)
+MXFP4 = Quant(torch.float4_e2m1fn_x2, group_size=32, scale_dtype=torch.float8_e8m0fnu)
+
+
+def fp8_dtype(device: torch.device | str | int) -> torch.dtype:
+    """Return the e4m3 flavour of a device, or of a target such as "gfx942": fnuz on the MI300, else fn."""
+    if isinstance(device, str) and device.startswith(("gfx", "sm_")):
+        target = named_target(device)
+    elif (device := torch.device(device)).type == "cuda":
+        target = device_target(device)
+    else:
+        return torch.float8_e4m3fn
+    return torch.float8_e4m3fnuz if "float8_e4m3fnuz" in target.fp8 else torch.float8_e4m3fn

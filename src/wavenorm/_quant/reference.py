@@ -1,0 +1,163 @@
+"""Quantizing in plain PyTorch: its definition, its inverse, and what runs where no kernel does."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from wavenorm._layout import spec_of
+from wavenorm._quant.buffers import forward_outputs, group_count, padded
+from wavenorm._quant.formats import CODES, POWER_OF_TWO, TILED, Format
+from wavenorm._quant.norm import halves, row_inputs
+from wavenorm._routing.family import present
+from wavenorm._rows import reference as rows
+
+_FP4 = "float4_e2m1fn_x2"
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# Each tiled layout splits rows and groups into these axes, and stores the axes in this order.
+_TILES = {"blocked": ((4, 32), (4,), (0, 3, 2, 1, 4)), "shuffled": ((2, 16), (2, 4), (0, 3, 5, 2, 4, 1))}
+
+
+def quantized(inputs: Any, both: Any) -> dict[str, torch.Tensor]:
+    """Return the codes and scales, and the sum and the output if they are kept."""
+    format, input = halves(both)[1], inputs.input
+    h, y = unquantized(inputs, both)
+    values = smoothed(y, inputs)
+    scale = _scales(values, inputs.static_scale, format)
+    stored = (
+        _to_e8m0(scale)
+        if format.scale_dtype == POWER_OF_TWO
+        else scale.to(getattr(torch, format.scale_dtype))
+    )
+    data = _encode(values / _per_value(decode_scale(stored), values.shape[-1], format.group_size), format)
+    if format.scale_layout in TILED:
+        stored = _tile(
+            stored.reshape(math.prod(list(stored.shape[:-1])), stored.shape[-1]), format.scale_layout
+        )
+
+    specs = forward_outputs(
+        both, {name: spec_of(each) for name, each in present(inputs._fields, inputs).items()}
+    )
+    found = {"data": data, "scale": stored, "sum": h, "output": y}
+    return {
+        name: input.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(found[name])
+        for name, spec in specs.items()
+    }
+
+
+def unquantized(inputs: Any, both: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the sum and the norm's result, before any rounding of the latter."""
+    norm, format = halves(both)
+    h = rows.summed(row_inputs(inputs), norm)
+    return h, rows.unrounded(h, row_inputs(inputs), norm) if format.normalize else h
+
+
+def smoothed(y: torch.Tensor, inputs: Any) -> torch.Tensor:
+    """Return the values to quantize. The row of an expert that does not exist is zero."""
+    y, smooth = y.float(), inputs.smooth_scale
+    if inputs.expert_ids is None:
+        return y if smooth is None else y * smooth.float()
+    ids, experts = inputs.expert_ids.movedim(-1, 0), smooth.shape[0]
+    known = (ids >= 0) & (ids < experts)
+    table = F.pad(smooth.float(), (0, 0, 0, 1))
+    return torch.where(known[..., None], y * table[torch.where(known, ids, experts)], 0.0)
+
+
+def dequantized(
+    data: torch.Tensor, scale: torch.Tensor, width: int, group_size: int | None, layout: str
+) -> torch.Tensor:
+    """Return codes times their scales, in float32."""
+    codes = decode(data)[..., :width]
+    scale = decode_scale(scale)
+    if layout in TILED:
+        groups = 1 if group_size is None else -(-width // group_size)
+        scale = _untile(scale, layout)[: math.prod(list(codes.shape[:-1])), :groups].reshape(
+            *codes.shape[:-1], groups
+        )
+    return codes * _per_value(scale, width, group_size)
+
+
+def decode(data: torch.Tensor) -> torch.Tensor:
+    """Return the values of codes."""
+    if data.dtype != getattr(torch, _FP4):
+        return data.float()
+    packed = data.view(torch.uint8)
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()
+    magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32, device=data.device)
+    return torch.cat([magnitudes, -magnitudes])[codes]
+
+
+def decode_scale(scale: torch.Tensor) -> torch.Tensor:
+    """Return the values of scales, where a byte is a power of two."""
+    if scale.itemsize > 1:
+        return scale.float()
+    byte = scale.view(torch.uint8).int()
+    # The smallest is a subnormal float32.
+    return torch.where(byte == 255, torch.nan, (byte << 23).clamp(min=1 << 22).view(torch.float32))
+
+
+def _scales(values: torch.Tensor, static: torch.Tensor | None, format: Format) -> torch.Tensor:
+    *leading, width = values.shape
+    if static is not None:
+        return static.float().reshape(()).expand(*leading, 1)
+    if format.static_value is not None:
+        return values.new_full((*leading, 1), format.static_value)
+    groups, size = group_count(width, format), format.group_size or max(width, 1)
+    amax = F.pad(values.abs(), (0, groups * size - width)).reshape(*leading, groups, size).amax(-1)
+    if format.amax_limit is not None:
+        amax = torch.where(amax.isfinite(), amax.clamp(max=format.amax_limit), amax)
+    # On a GPU, dividing by a number multiplies by its reciprocal, which may miss a power of two.
+    scale = amax / amax.new_full((), format.qmax)
+    return (
+        scale
+        if format.scale_dtype == POWER_OF_TWO
+        else scale.clamp(min=torch.finfo(getattr(torch, format.scale_dtype)).tiny)
+    )
+
+
+def _to_e8m0(scale: torch.Tensor) -> torch.Tensor:
+    """Round up to a power of two: any bit of the mantissa carries into the exponent."""
+    byte = ((scale.view(torch.int32) + (2**23 - 1)) >> 23).clamp(max=254)
+    return torch.where(scale.isfinite(), byte, 255).to(torch.uint8)
+
+
+def _per_value(scale: torch.Tensor, width: int, group_size: int | None) -> torch.Tensor:
+    if group_size is None:
+        return scale
+    return scale[..., torch.arange(width, device=scale.device) // group_size]
+
+
+def _encode(quotient: torch.Tensor, format: Format) -> torch.Tensor:
+    """Return the bytes of the nearest codes."""
+    quotient = quotient.clamp(-format.qmax, format.qmax)
+    if CODES[format.code].nan:
+        return quotient.to(getattr(torch, format.code)).view(torch.uint8)
+    quotient = quotient.nan_to_num(0.0)
+    if format.code == "int8":
+        return quotient.round().to(torch.int8).view(torch.uint8)
+    magnitude = quotient.abs()
+    # The magnitudes lie 0.5 apart below 2, then 1 apart below 4, and then 2 apart.
+    index = torch.where(magnitude < 4, magnitude.round() + 2, (magnitude / 2).round() + 4)
+    index = torch.where(magnitude < 2, (magnitude * 2).round(), index)
+    codes = F.pad(
+        index.to(torch.uint8) | quotient.signbit().to(torch.uint8) << 3, (0, quotient.shape[-1] % 2)
+    )
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def _tile_axes(rows: int, groups: int, layout: str) -> list[int]:
+    row_axes, group_axes, _ = _TILES[layout]
+    return [rows // math.prod(row_axes), *row_axes, groups // math.prod(group_axes), *group_axes]
+
+
+def _tile(scale: torch.Tensor, layout: str) -> torch.Tensor:
+    rows, groups = padded(scale.shape[0], scale.shape[1], layout)
+    scale = F.pad(scale, (0, groups - scale.shape[1], 0, rows - scale.shape[0]), value=TILED[layout][2])
+    return scale.reshape(_tile_axes(rows, groups, layout)).permute(_TILES[layout][2]).reshape(rows, groups)
+
+
+def _untile(scale: torch.Tensor, layout: str) -> torch.Tensor:
+    sizes, order = _tile_axes(scale.shape[0], scale.shape[1], layout), _TILES[layout][2]
+    tiles = scale.reshape([sizes[axis] for axis in order])
+    return tiles.permute([order.index(axis) for axis in range(len(order))]).reshape(scale.shape)

@@ -1,0 +1,1 @@
+"""Other libraries' entry points, on wavenorm's kernels."""

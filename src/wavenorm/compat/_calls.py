@@ -1,0 +1,104 @@
+"""The three calls that all of AITER's entry points come down to."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from wavenorm._checks import is_integer
+from wavenorm._errors import ArgumentError
+from wavenorm._quant.buffers import values_shape
+from wavenorm._quant.family import QUANT
+from wavenorm._quant.functional import NO_NORM
+from wavenorm._routing.call import call
+from wavenorm._rows.family import ROWS
+from wavenorm.compat._buffers import add_norm_into, as_codes, as_scales, check_type, like_input
+
+
+class Norm(NamedTuple):
+    """A norm over the last axis. `rounded` is `round_before_weight`, and `gemma` a `weight_offset` of one."""
+
+    centred: bool
+    weight: Tensor | None
+    eps: float
+    bias: Tensor | None = None
+    input_bias: Tensor | None = None
+    rounded: int = 0
+    gemma: bool = False
+
+    def inputs(self, input: Tensor, residual: Tensor | None) -> tuple[Any, ...]:
+        """Return a row norm's tensors."""
+        return input, residual, self.weight, self.bias, self.input_bias, None, None, None, None
+
+    def options(self, input: Tensor, out: Tensor | None, total: Tensor | None) -> tuple[Any, ...]:
+        """Return its options, with the dtypes of the buffers for the output and the sum."""
+        dtypes = (input if out is None else out).dtype, None, None if total is None else total.dtype
+        steps = None, 1, bool(self.rounded), float(self.gemma), None, False, "silu"
+        return self.centred, input.shape[-1:], self.eps, *steps, *dtypes
+
+
+def norm(input: Tensor, steps: Norm) -> Tensor:
+    """Return a norm, in the input's dtype."""
+    _check_input(input)
+    return call(ROWS, steps.inputs(input, None), steps.options(input, None, None))
+
+
+def add_norm(out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, steps: Norm) -> Tensor:
+    """Write a residual sum and its norm."""
+    _check_input(input)
+    check_type("residual_in", residual_in)
+    options = steps.options(
+        input, like_input("out", out, input), like_input("residual_out", residual_out, input)
+    )
+    return add_norm_into(out, residual_out, steps.inputs(input, residual_in), options)
+
+
+def quantize(
+    out: Tensor,
+    input: Tensor,
+    named_scale: tuple[str, Tensor],
+    steps: Norm | None,
+    *,
+    smooth: Tensor | None = None,
+    residual: tuple[Tensor, Tensor] | None = None,
+    unquantized: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    group_size: int = 0,
+    shuffle: bool = False,
+) -> None:
+    """Write codes and scales, and the residual sum and the norm's own output if they have buffers."""
+    _check_input(input)
+    if not is_integer(group_size) or group_size < 0:
+        raise ArgumentError(f"group_size must be a positive int, or 0 for whole rows, but got {group_size!r}")
+    if expert_ids is not None and (not isinstance(expert_ids, Tensor) or expert_ids.dim() != input.dim()):
+        raise ArgumentError(f"topk_ids must be a tensor of shape (tokens, choices), but got {expert_ids!r}")
+    shape = values_shape(input.shape, None if expert_ids is None else expert_ids.shape)
+    data, code = as_codes(out, shape, input.device)
+    scale, scale_dtype, layout = as_scales(*named_scale, shape, group_size or None, shuffle, input.device)
+    added = total = None
+    if residual is not None:
+        check_type("residual_in", residual[0])
+        added, total = residual[0], like_input("residual_out", residual[1], input)
+    if unquantized is not None:
+        like_input("out_before_quant", unquantized, input)
+
+    inputs = (input, *[None] * 8) if steps is None else steps.inputs(input, added)
+    options = NO_NORM if steps is None else steps.options(input, unquantized, total)
+    format = (
+        steps is not None,
+        code,
+        group_size or None,
+        scale_dtype,
+        layout,
+        None,
+        None,
+        None,
+        True,
+        unquantized is not None,
+    )
+    call(QUANT, (*inputs, smooth, None, expert_ids, data, scale, total, unquantized), options + format)
+
+
+def _check_input(input: Tensor) -> None:
+    check_type("input", input)
+    if input.dim() == 0:
+        raise ArgumentError("input must have an axis to work along, but it is a scalar")
