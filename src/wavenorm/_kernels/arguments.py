@@ -105,6 +105,8 @@ class Codec(NamedTuple):
     nan: int
     # Whether the GPU has an instruction that converts to it.
     native: bool
+    # Whether a finite value may exceed `qmax` times its scale by more than a rounding.
+    saturates: bool
     # 0 gives the whole row one scale.
     group_size: int
     scale_dtype: str

@@ -51,14 +51,18 @@ def _small_float(value: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode(value: tl.tensor, qmax: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
-    """Saturate at `qmax`, and return the nearest codes as unsigned bytes."""
-    value = tl.where(value > qmax, qmax, tl.where(value < -qmax, -qmax, value))
+    """Return the nearest codes as unsigned bytes.
+
+    Unless it saturates, only a group whose scale is not finite holds a value out of range, and gets any code.
+    """
+    if CODEC.saturates:
+        value = tl.where(value > qmax, qmax, tl.where(value < -qmax, -qmax, value))
     if not CODEC.native:
         if CODEC.code == "int8":
             code = (value + _ROUNDER).to(tl.int32, bitcast=True)
         else:
             code = _small_float(value, CODEC)
-        byte = tl.where(value == value, code, CODEC.nan).to(tl.uint8)
+        byte = (tl.where(value == value, code, CODEC.nan) if CODEC.saturates else code).to(tl.uint8)
     elif CODEC.code == "float8_e4m3fn":
         byte = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     elif CODEC.code == "float8_e4m3fnuz":

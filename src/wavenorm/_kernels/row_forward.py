@@ -237,7 +237,7 @@ def row_forward(
         results = _write(
             tensors, program, rows, columns, values, late, prefetched, mean, rstd, weight_offset, STEPS, TILE
         )
-        if limits is not None:
+        if CODEC is not None:
             peak = _quantize(
                 tensors, space, limits, program, rows, columns, start + looped, results, CODEC, TILE
             )
@@ -267,12 +267,12 @@ def row_forward(
                     STEPS,
                     TILE,
                 )
-                if limits is not None:
+                if CODEC is not None:
                     peak = tl.maximum(
                         peak,
                         _quantize(tensors, space, limits, program, rows, spans, first, outputs, CODEC, TILE),
                     )
-        if limits is not None and tensors.data is None:
+        if CODEC is not None and tensors.data is None:
             store_statistic(tensors.partial_peak, rows, peak.to(tl.float32, bitcast=True), rows.mask)
     else:
         store_statistic(tensors.partial_mean, rows, moments.mean, rows.mask)

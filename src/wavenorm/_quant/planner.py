@@ -125,10 +125,13 @@ def _fused(
     least = 0.0 if format.scale_dtype == POWER_OF_TWO else torch.finfo(tensors["scale"].dtype).tiny
     experts = smooth.shape[0] if "expert_ids" in tensors else None
     limits = Limits(format.qmax, least, format.amax_limit, format.static_value, experts)
+    rounded = format.scale_dtype not in ("float32", POWER_OF_TWO)
+    saturates = static or rounded or format.amax_limit is not None or format.qmax != code.largest
     codec = Codec(
         format.code,
         *code[1:],
         format.code in target.fp8,
+        saturates,
         format.group_size or 0,
         format.scale_dtype,
         format.scale_layout,

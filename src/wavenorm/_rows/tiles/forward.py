@@ -45,14 +45,16 @@ def _row_forward_shape(problem: RowProblem, target: Target) -> Shape:
         # Loads of one element take a register each, so the same tile needs fewer, larger threads.
         shape = row_shape(width, vector, 5, min_threads, 256)
         return shape if shape.chunks <= 8 else Shape(1, 512 * vector, 3, 512)
+    # Quantizing does more for each row, which a thread with more values spreads further.
+    chunks = 5 if "data" in problem.tensors else 3
     # More chunks beat more threads: 1.00 against 1.11 for LayerNorm at width 9,216.
     for max_threads, max_chunks in ((256, 5), (512, 4), (MAX_BLOCK_THREADS, 4)):
-        shape = row_shape(width, vector, 3, min_threads, max_threads)
+        shape = row_shape(width, vector, chunks, min_threads, max_threads)
         if shape.chunks <= max_chunks:
             return shape
     # One program to a compute unit keeps the looped rows in the cache: 1.05 at width 65,536,
     # against 1.26 with half the tile. Its last tile is never read again, so it should be full.
-    return shape._replace(chunks=min((4, 3), key=lambda chunks: -width % (chunks * shape.block)))
+    return shape._replace(chunks=min((4, 3), key=lambda count: -width % (count * shape.block)))
 
 
 def _strided_forward_shape(problem: RowProblem, target: Target) -> Shape:
