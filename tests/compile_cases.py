@@ -80,7 +80,7 @@ def only_merges(launch):
 
 
 def converts(plan, launch, target):
-    """Return whether a kernel converts to fp8 with an instruction of the GPU."""
+    """Return whether a kernel converts to fp8 straight from float32, with one rounding."""
     assembly = offline.compile_launch(plan, launch, target).asm[
         "amdgcn" if target.backend == "hip" else "ptx"
     ]

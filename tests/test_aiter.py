@@ -247,6 +247,7 @@ def test_torch_compile_fills_the_buffers():
         ),
         (lambda: {"residual_out": buffer(ROWS, WIDTH, dtype=INT8)}, "residual_out must be float32"),
         (lambda: {"residual_out": randn(ROWS + 1, WIDTH)}, "residual_out must have shape"),
+        (lambda: {"residual_out": leaf(ROWS, WIDTH) * 1}, "residual_out requires a gradient"),
         (lambda: {"group_size": -1}, "group_size must be"),
         (lambda: {"weight": randn(WIDTH + 1)}, "weight must have shape"),
     ],
@@ -270,3 +271,13 @@ def test_a_leaf_that_requires_a_gradient_is_not_overwritten():
     input, residual = leaf(2, 8), randn(2, 8)
     with pytest.raises(ValueError, match="out is overwritten"):
         aiter.rmsnorm2d_fwd_with_add(input, input, residual, residual, randn(8), 1e-6)
+
+
+def test_arguments_that_are_missing_or_repeated():
+    input, out, scale = randn(2, 8), buffer(2, 8, dtype=INT8), randn(2)
+    with pytest.raises(ValueError, match="must be different tensors"):
+        aiter.rmsnorm2d_fwd_with_add(input, input, input, input, randn(8), 1e-6)
+    with pytest.raises(TypeError, match="x_scale must be a tensor"):
+        aiter.smoothquant_fwd(out, input, None, scale)
+    with pytest.raises(TypeError, match="topk_ids must be a tensor"):
+        aiter.moe_smoothquant_fwd(out, input, randn(8), None, scale)

@@ -332,3 +332,12 @@ def test_more_than_2_to_the_31_elements(quant, room):
     assert_quantizes(
         dataclasses.replace(result, data=result.data[-2:], scale=result.scale[-2:]), input[-2:], quant
     )
+
+
+@each_path
+def test_a_finite_value_saturates_before_a_float16_scale_overflows(disabled, monkeypatch):
+    monkeypatch.setenv("WAVENORM_DISABLE", disabled)
+    result = wn.quantize(
+        torch.tensor([1e7, 1.0], device=DEVICE), wn.Quant(INT8, scale_dtype=F16, group_size=2**40)
+    )
+    assert result.dequantize().tolist() == [127 * 65504, 0]

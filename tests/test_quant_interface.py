@@ -100,7 +100,7 @@ def test_a_result_is_a_pytree_and_a_quant_pickles_by_its_public_name():
     result = Layer(wn.MXFP8)(randn(2, 64))
     assert_same(pytree.tree_map_only(torch.Tensor, torch.clone, result), result)
     assert b"wavenorm._" not in pickle.dumps(wn.MXFP8)
-    assert repr(pickle.loads(pickle.dumps(wn.MXFP8))) == repr(wn.MXFP8)
+    assert pickle.loads(pickle.dumps(wn.MXFP8)) == wn.MXFP8
 
 
 def test_a_plan_has_one_launch_and_no_backward():
@@ -120,6 +120,9 @@ def test_a_plan_has_one_launch_and_no_backward():
         ({"static_scale": 0.0}, "static_scale must be positive"),
         ({"static_scale": 1.0, "group_size": 32}, "takes no group_size"),
         ({"amax_limit": torch.nan}, "amax_limit must be positive and finite"),
+        ({"qmax": 63.5}, "be a value of int8"),
+        ({"dtype": FP8, "qmax": 250}, "be a value of float8_e4m3fn"),
+        ({"static_scale": 1e-40}, "as a normal float32"),
         ({"qmax": 128}, r"qmax must lie in \[1, 127\]"),
     ],
     ids=str,
@@ -137,6 +140,7 @@ def ids(*shape):
     ("options", "message"),
     [
         (lambda: {"input": randn(1)[0]}, "input must have an axis"),
+        (lambda: {"input": torch.nested.nested_tensor([randn(3, 8)], layout=torch.jagged)}, "nested tensor"),
         (lambda: {"smooth_scale": randn(7)}, r"smooth_scale must have shape \(8,\)"),
         (lambda: {"expert_ids": ids(3, 2)}, "expert_ids needs a smooth_scale"),
         (lambda: {"expert_ids": ids(3, 2), "smooth_scale": randn(8)}, r"shape \(experts, 8\)"),
@@ -161,3 +165,11 @@ def test_a_dtype_is_not_a_quant_and_an_option_needs_its_tensor():
         wn.quantize(randn(3, 8), INT8)
     with pytest.raises(ValueError, match="needs a residual"):
         wn.rms_norm_quant(randn(3, 8), 8, quant=wn.MXFP8, residual_dtype=BF16)
+    with pytest.raises(ValueError, match="needs keep_output"):
+        wn.rms_norm_quant(randn(3, 8), 8, quant=wn.MXFP8, out_dtype=BF16)
+
+
+def test_sm_89_does_not_use_its_conversion_that_rounds_twice():
+    input = torch.empty(4, 64, device="meta")
+    plans = [wn.plan(wn.quantize, input, wn.MXFP8, target=name) for name in ("sm_89", "sm_90")]
+    assert [plan.launches[0]._arguments[-3].native for plan in plans] == [False, True]

@@ -24,7 +24,7 @@ class Target:
     registers: int
     # Whether loads can land in shared memory unattended, so that deep pipelines cost no registers.
     async_copy: bool
-    # The fp8 formats that Triton converts to with an instruction of the GPU.
+    # The fp8 formats that Triton converts to with one instruction. sm_89's way rounds twice.
     fp8: tuple[str, ...] = ()
 
     @property
@@ -69,7 +69,7 @@ def named_target(name: str) -> Target:
         return TARGETS[name]
     if re.fullmatch(r"sm_\d{2,3}", name):
         return Target(
-            name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80, _NVIDIA_FP8 * (int(name[3:]) >= 89)
+            name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80, _NVIDIA_FP8 * (int(name[3:]) >= 90)
         )
     if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
         return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)

@@ -18,6 +18,8 @@ def resolve(options: Any, inputs: Any, autocast: bool) -> Any:
     """Return what a call computes, or raise. `inputs` may be tensors or their specs."""
     count = len(rows.Options._fields)
     format = resolve_format(*options[count:], static_tensor=inputs.static_scale is not None)
+    if getattr(inputs.input, "is_nested", False):
+        raise ArgumentError("input may not be a nested tensor; quantize its `values()`")
     if len(inputs.input.shape) == 0:
         raise ArgumentError("input must have an axis to quantize, but it is a scalar")
     row_options = rows.Options(*options[:count])
@@ -26,6 +28,10 @@ def resolve(options: Any, inputs: Any, autocast: bool) -> Any:
     norm = rows.resolve(row_options, row_inputs(inputs), autocast)
     if inputs.residual is None and options.residual_dtype is not None:
         raise ArgumentError(f"residual_dtype={options.residual_dtype} needs a residual, but residual is None")
+    if options.out_dtype is not None and not format.keep_output:
+        raise ArgumentError(
+            f"out_dtype={options.out_dtype} needs keep_output=True; `quant` sets the codes' dtype"
+        )
     _check_tensors(inputs, format)
     return QuantNorm._make(norm + format)
 

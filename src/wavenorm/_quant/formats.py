@@ -22,6 +22,10 @@ class Code(NamedTuple):
     # What NaN becomes. A format that has none takes zero.
     nan: int = 0
 
+    def spacing(self, value: float) -> float:
+        """Return the distance between codes near a value of one or more."""
+        return 2.0 ** (int(value).bit_length() - 1 - self.mantissa) if self.mantissa else 1.0
+
 
 CODES = {
     "int8": Code(127.0),
@@ -35,6 +39,7 @@ SCALES = ("float32", "bfloat16", "float16", POWER_OF_TWO)
 # The rows and groups that each tiled layout is padded to, and the byte that pads it. Only AITER's
 # entry points offer "shuffled".
 TILED = {"blocked": (128, 4, 0), "shuffled": (256, 8, 127)}
+_FLOAT32 = torch.finfo(torch.float32)
 LAYOUTS = ("row", "column", *TILED)
 
 
@@ -55,7 +60,7 @@ class Format(NamedTuple):
     keep_output: bool
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Quant:
     """How to quantize the last axis: `code = saturate(round(value / scale))`, with `scale = amax / qmax`.
 
@@ -122,7 +127,12 @@ def resolve_format(*options: Any, static_tensor: bool) -> Format:
         bool(given.keep_output),
     )
     check_format(found, static_tensor)
-    return found
+    if found.scale_dtype != "float16":
+        return found
+    # A finite value must saturate before its scale overflows.
+    return found._replace(
+        amax_limit=min(found.amax_limit or math.inf, torch.finfo(torch.float16).max * found.qmax)
+    )
 
 
 def check_format(format: Format, static_tensor: bool) -> None:
@@ -136,11 +146,13 @@ def check_format(format: Format, static_tensor: bool) -> None:
         "amax_limit": format.amax_limit,
     }
     for name, value in numbers.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ArgumentError(f"{name} must be positive and finite, but got {value}")
-    largest = CODES[format.code].largest
-    if not 1 <= format.qmax <= largest:
-        raise ArgumentError(f"qmax must lie in [1, {largest:g}] for {format.code}, but got {format.qmax}")
+        if value is not None and not _FLOAT32.tiny <= value <= _FLOAT32.max:
+            raise ArgumentError(f"{name} must be positive and finite, as a normal float32, but got {value}")
+    code, qmax = CODES[format.code], format.qmax
+    if not 1 <= qmax <= code.largest or qmax % code.spacing(qmax):
+        raise ArgumentError(
+            f"qmax must lie in [1, {code.largest:g}] and be a value of {format.code}, but got {qmax}"
+        )
     if format.scale_layout in TILED and format.scale_dtype != POWER_OF_TWO:
         raise ArgumentError(
             f"scale_layout={format.scale_layout!r} needs e8m0 scales, but scale_dtype is {format.scale_dtype}"

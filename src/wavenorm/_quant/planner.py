@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from wavenorm._axes import UNIT
 from wavenorm._integers import ceil_div, pow2
 from wavenorm._kernels.arguments import Codec, Limits, Operand
 from wavenorm._layout import Spec, dense
@@ -45,10 +46,8 @@ def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, targe
             target.name, f"the kernels take groups of a power of two from 2 to {_MAX_GROUP}, not of {size}"
         )
 
-    filled = {}
-    if format.scale_layout in TILED and wanted["scale"].numel > wanted["data"].numel // wanted["data"].shape[
-        -1
-    ] * group_count(shape[-1], format):
+    filled, row_count = {}, math.prod(wanted["data"].shape[:-1])
+    if format.scale_layout in TILED and wanted["scale"].numel > row_count * group_count(shape[-1], format):
         filled["scale"] = float(TILED[format.scale_layout][2])
     format = format._replace(group_size=size)
     if not format.normalize or (norm.start, norm.groups) == (len(shape) - 1, 1):
@@ -87,6 +86,8 @@ def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, targe
 
 def _empty_scales(format: Format, scale: Spec) -> dict[str, float]:
     """Rows of no width have the scale of an all-zero row."""
+    if format.static_value is not None:
+        return {"scale": format.static_value}
     return {"scale": 0.0 if format.scale_dtype == POWER_OF_TWO else torch.finfo(scale.dtype).tiny}
 
 
@@ -119,7 +120,7 @@ def _fused(
     if "static_scale" in tensors:
         operands["static_scale"] = Operand("static_scale", (), (), (), ())
     if "expert_ids" in tensors:
-        operands["expert_ids"] = _along_columns(operands["expert_ids"], smooth.strides[0])
+        operands["expert_ids"] = _along_columns(operands["expert_ids"], smooth.strides[0], UNIT)
 
     code = CODES[format.code]
     least = 0.0 if format.scale_dtype == POWER_OF_TWO else torch.finfo(tensors["scale"].dtype).tiny
@@ -158,8 +159,8 @@ def _tiling(problem: RowProblem, format: Format, whole_rows: bool, target: Targe
     )
 
 
-def _along_columns(operand: Operand, stride: int) -> Operand:
-    return operand._replace(column_strides=(stride,), COLUMN_UNITS=(math.gcd(stride, 8),))
+def _along_columns(operand: Operand, stride: int, unit: int = 1) -> Operand:
+    return operand._replace(column_strides=(stride,), COLUMN_UNITS=(math.gcd(stride, unit),))
 
 
 def _renamed(launch: Launch, name: str) -> Launch:

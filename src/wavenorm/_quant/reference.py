@@ -103,7 +103,7 @@ def _scales(values: torch.Tensor, static: torch.Tensor | None, format: Format) -
         return static.float().reshape(()).expand(*leading, 1)
     if format.static_value is not None:
         return values.new_full((*leading, 1), format.static_value)
-    groups, size = group_count(width, format), format.group_size or max(width, 1)
+    groups, size = group_count(width, format), max(min(format.group_size or width, width), 1)
     amax = F.pad(values.abs(), (0, groups * size - width)).reshape(*leading, groups, size).amax(-1)
     if format.amax_limit is not None:
         amax = torch.where(amax.isfinite(), amax.clamp(max=format.amax_limit), amax)

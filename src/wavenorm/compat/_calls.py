@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from wavenorm._checks import is_integer
@@ -29,9 +30,9 @@ class Norm(NamedTuple):
         """Return a row norm's tensors."""
         return input, residual, self.weight, self.bias, self.input_bias, None, None, None, None
 
-    def options(self, input: Tensor, out: Tensor | None, total: Tensor | None) -> tuple[Any, ...]:
-        """Return its options, with the dtypes of the buffers for the output and the sum."""
-        dtypes = (input if out is None else out).dtype, None, None if total is None else total.dtype
+    def options(self, input: Tensor, out_dtype: torch.dtype | None, total: Tensor | None) -> tuple[Any, ...]:
+        """Return its options, for an output of that dtype and a sum like `total`."""
+        dtypes = out_dtype, None, None if total is None else total.dtype
         steps = None, 1, bool(self.rounded), float(self.gemma), None, False, "silu"
         return self.centred, input.shape[-1:], self.eps, *steps, *dtypes
 
@@ -39,15 +40,17 @@ class Norm(NamedTuple):
 def norm(input: Tensor, steps: Norm) -> Tensor:
     """Return a norm, in the input's dtype."""
     _check_input(input)
-    return call(ROWS, steps.inputs(input, None), steps.options(input, None, None))
+    return call(ROWS, steps.inputs(input, None), steps.options(input, input.dtype, None))
 
 
 def add_norm(out: Tensor, input: Tensor, residual_in: Tensor, residual_out: Tensor, steps: Norm) -> Tensor:
     """Write a residual sum and its norm."""
     _check_input(input)
     check_type("residual_in", residual_in)
+    if out is residual_out:
+        raise ArgumentError("out and residual_out must be different tensors, but are the same one")
     options = steps.options(
-        input, like_input("out", out, input), like_input("residual_out", residual_out, input)
+        input, like_input("out", out, input).dtype, like_input("residual_out", residual_out, input)
     )
     return add_norm_into(out, residual_out, steps.inputs(input, residual_in), options)
 
@@ -58,7 +61,7 @@ def quantize(
     named_scale: tuple[str, Tensor],
     steps: Norm | None,
     *,
-    smooth: Tensor | None = None,
+    smooth: tuple[str, Tensor] | None = None,
     residual: tuple[Tensor, Tensor] | None = None,
     unquantized: Tensor | None = None,
     expert_ids: Tensor | None = None,
@@ -74,15 +77,26 @@ def quantize(
     shape = values_shape(input.shape, None if expert_ids is None else expert_ids.shape)
     data, code = as_codes(out, shape, input.device)
     scale, scale_dtype, layout = as_scales(*named_scale, shape, group_size or None, shuffle, input.device)
+    if smooth is not None:
+        check_type(*smooth)
+        if smooth[1].shape[-1:] != input.shape[-1:]:
+            raise ArgumentError(
+                f"{smooth[0]} must be {input.shape[-1]} wide, but has shape {tuple(smooth[1].shape)}"
+            )
     added = total = None
     if residual is not None:
         check_type("residual_in", residual[0])
         added, total = residual[0], like_input("residual_out", residual[1], input)
     if unquantized is not None:
         like_input("out_before_quant", unquantized, input)
+    for name, buffer in (("residual_out", total), ("out_before_quant", unquantized)):
+        if buffer is not None and buffer.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{name} requires a gradient, which quantizing has none of; use torch.no_grad()"
+            )
 
     inputs = (input, *[None] * 8) if steps is None else steps.inputs(input, added)
-    options = NO_NORM if steps is None else steps.options(input, unquantized, total)
+    options = NO_NORM if steps is None else steps.options(input, getattr(unquantized, "dtype", None), total)
     format = (
         steps is not None,
         code,
@@ -95,7 +109,11 @@ def quantize(
         True,
         unquantized is not None,
     )
-    call(QUANT, (*inputs, smooth, None, expert_ids, data, scale, total, unquantized), options + format)
+    call(
+        QUANT,
+        (*inputs, smooth and smooth[1], None, expert_ids, data, scale, total, unquantized),
+        options + format,
+    )
 
 
 def _check_input(input: Tensor) -> None:

@@ -8,6 +8,7 @@ format, and a scale tensor of one byte picks e8m0 scales. docs/aiter.md lists th
 from torch import Tensor
 
 from wavenorm._errors import ArgumentError
+from wavenorm.compat._buffers import check_type
 from wavenorm.compat._calls import Norm, add_norm, norm, quantize
 
 __all__ = [
@@ -63,7 +64,7 @@ def rmsnorm2d_fwd_with_smoothquant(
 ) -> None:
     """Write the codes of the RMSNorm times `xscale`, and each row's scale."""
     steps = Norm(False, weight, epsilon, rounded=use_model_sensitive_rmsnorm)
-    quantize(out, input, ("yscale", yscale), steps, smooth=xscale)
+    quantize(out, input, ("yscale", yscale), steps, smooth=("xscale", xscale))
 
 
 def rmsnorm2d_fwd_with_add_smoothquant(
@@ -85,7 +86,7 @@ def rmsnorm2d_fwd_with_add_smoothquant(
         input,
         ("yscale", yscale),
         steps,
-        smooth=xscale,
+        smooth=("xscale", xscale),
         residual=(residual_in, residual_out),
         unquantized=out_before_quant,
     )
@@ -212,7 +213,9 @@ def layernorm2d_fwd_with_smoothquant(
     x_bias: Tensor | None = None,
 ) -> None:
     """Write the codes of the LayerNorm times `xscale`, and each row's scale."""
-    quantize(out, input, ("yscale", yscale), Norm(True, weight, epsilon, bias, x_bias), smooth=xscale)
+    quantize(
+        out, input, ("yscale", yscale), Norm(True, weight, epsilon, bias, x_bias), smooth=("xscale", xscale)
+    )
 
 
 def layernorm2d_fwd_with_add_smoothquant(
@@ -229,7 +232,9 @@ def layernorm2d_fwd_with_add_smoothquant(
 ) -> None:
     """Do the same for `input + x_bias + residual_in`, and write that sum too."""
     steps = Norm(True, weight, epsilon, bias, x_bias)
-    quantize(out, input, ("yscale", yscale), steps, smooth=xscale, residual=(residual_in, residual_out))
+    quantize(
+        out, input, ("yscale", yscale), steps, smooth=("xscale", xscale), residual=(residual_in, residual_out)
+    )
 
 
 def layernorm2d_fwd_with_dynamicquant(
@@ -263,14 +268,15 @@ def layernorm2d_fwd_with_add_dynamicquant(
 
 def smoothquant_fwd(out: Tensor, input: Tensor, x_scale: Tensor, y_scale: Tensor) -> None:
     """Write the codes of `input * x_scale`, and each row's scale."""
-    quantize(out, input, ("y_scale", y_scale), None, smooth=x_scale)
+    quantize(out, input, ("y_scale", y_scale), None, smooth=("x_scale", x_scale))
 
 
 def moe_smoothquant_fwd(
     out: Tensor, input: Tensor, x_scale: Tensor, topk_ids: Tensor, y_scale: Tensor
 ) -> None:
     """Write the codes of `input[t] * x_scale[topk_ids[t, k]]` to row `k * tokens + t`, and its scale."""
-    quantize(out, input, ("y_scale", y_scale), None, smooth=x_scale, expert_ids=topk_ids)
+    check_type("topk_ids", topk_ids)
+    quantize(out, input, ("y_scale", y_scale), None, smooth=("x_scale", x_scale), expert_ids=topk_ids)
 
 
 rmsnorm2d_fwd = rms_norm
