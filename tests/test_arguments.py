@@ -89,5 +89,6 @@ def test_a_lazily_negated_tensor(norm):
 
 
 def test_the_public_names():
-    public = [name for name in vars(wn) if not name.startswith("_")]
-    assert sorted(public) == sorted(wn.__all__)
+    # `compat` appears once it has been imported.
+    public = {name for name in vars(wn) if not name.startswith("_")} - {"compat"}
+    assert public == set(wn.__all__)
