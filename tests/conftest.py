@@ -1,5 +1,6 @@
 """One suite: the real kernels run on the GPU if there is one, and in Triton's interpreter if not."""
 
+import gc
 import os
 import tempfile
 
@@ -72,3 +73,9 @@ def room():
         pytest.skip("needs 30 GB of free GPU memory")
     yield
     torch.cuda.empty_cache()
+
+
+def pytest_collection_finish():
+    # The interpreter makes millions of small objects, and frequent collections would slow it.
+    gc.freeze()
+    gc.set_threshold(50_000)
