@@ -71,6 +71,7 @@ CASES = {
     "channels held": bench_case("instance", (16, 256, 64, 64)),
     "channels in turns": bench_case("group_silu", (16, 1280, 32, 32)),
     "channels split": bench_case("batch_add_relu", (16, 3, 1024, 1024)),
+    "channels by fours": bench_case("batch_relu", (32, 1024, 14, 14)),
     "channels-last split": bench_case("group_silu", (2, 320, 128, 128), True, **modulation),
 }
 

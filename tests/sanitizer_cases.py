@@ -1,5 +1,6 @@
 """Runs each regime of one family forward and backward, for compute-sanitizer to watch."""
 
+import dataclasses
 import sys
 
 import channel_support
@@ -41,5 +42,22 @@ def channels():
         assert all(grad.cpu().isfinite().all() for grad in grads)
 
 
-{"rows": rows, "channels": channels}[sys.argv[1]]()
+def fusions():
+    for width in (13, 1024, 32845):
+        input, gate, post, residual = (leaf(2, 3, width, dtype=BF16) for _ in range(4))
+        scale, shift = leaf(2, 1, width, dtype=BF16), leaf(2, 1, width, dtype=BF16)
+        output = wn.layer_norm(input, width, gate=gate, mod_scale=scale, mod_shift=shift, post_residual=post)
+        grads = torch.autograd.grad(output, (input, gate, scale, shift), torch.randn_like(output))
+        assert all(grad.cpu().isfinite().all() for grad in grads)
+
+        ids = torch.tensor([0, -1, 2, 1, 2**30, 0], device=input.device).view(2, 3, 1)
+        for quant in (wn.Quant(torch.int8), dataclasses.replace(wn.MXFP4, scale_layout="blocked")):
+            for result in (
+                wn.rms_norm_quant(input, width, residual=residual, quant=quant),
+                wn.quantize(input, quant, smooth_scale=scale[:, 0], expert_ids=ids),
+            ):
+                assert result.dequantize().cpu().isfinite().all()
+
+
+{"rows": rows, "channels": channels, "fusions": fusions}[sys.argv[1]]()
 print("ran every case")

@@ -21,8 +21,9 @@ def plan_of(case, target):
 def test_three_channels_give_every_compute_unit_of_an_mi300x_the_same_work():
     plan = plan_of(Case("batch", (16, 3, 1024, 1024)), "gfx942")
     for measure, _, apply in (plan.launches, plan.backward.launches):
-        assert measure.grid == apply.grid == (3 * 304,)
-        assert measure.tile[1] % (measure.num_warps * 64) == 0
+        assert measure.grid == (3 * 304,)
+        assert apply.grid[0] >= 8 * 304
+        assert all(each.tile[1] % (each.num_warps * 64) == 0 for each in (measure, apply))
 
 
 @each_target

@@ -8,6 +8,7 @@ from support import run_python
 
 from wavenorm._target import TARGETS
 
+ALIGNMENT = {"unaligned": 2, "channels by fours": 8}
 NATIVE_FP8 = {"sm_90": "quantized fn", "sm_100": "quantized fn", "gfx942": "quantized fnuz"}
 
 
@@ -26,7 +27,7 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
         assert {each["kernel"] for each in kernels} >= {f"{family}_{name}" for name in passes}
         assert kernels[0]["converts"] == (case == NATIVE_FP8.get(target))
         for each in kernels:
-            narrow = each["widest_load_bytes"] < 16 and case != "unaligned" and not each["merges"]
+            narrow = each["widest_load_bytes"] < ALIGNMENT.get(case, 16) and not each["merges"]
             spills = each["spilled_bytes"] > 0 and not case.startswith("wide")
             if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:
                 faults.append((case, each))

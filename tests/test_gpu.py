@@ -125,7 +125,7 @@ def test_peak_memory_is_the_outputs_and_little_more(shape, dim):
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs NVIDIA's compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "initcheck", "racecheck"])
-@pytest.mark.parametrize("family", ["rows", "channels"])
+@pytest.mark.parametrize("family", ["rows", "channels", "fusions"])
 def test_compute_sanitizer_finds_nothing(family, tool, monkeypatch):
     # With one allocation for each tensor, an access just past its end is an error.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")

@@ -112,3 +112,18 @@ def test_a_plan_is_a_dataclass_and_a_pytree():
     assert dataclasses.is_dataclass(plan)
     assert torch.utils._pytree.tree_map(lambda leaf: leaf, plan) == plan
     assert "sm_90" in torch.utils._pytree.tree_leaves(plan)
+
+
+def test_launches_overlap_only_where_the_gpu_can_and_never_before_programs_that_stay():
+    input, weight = (
+        torch.empty(shape, device="meta", requires_grad=True) for shape in ((64, 2**20), (2**20,))
+    )
+
+    def links(target):
+        plan = wn.plan(wn.rms_norm, input, 2**20, weight, target=target)
+        return [[tuple(launch._link) for launch in way.launches] for way in (plan, plan.backward)]
+
+    # Backward measures, sums and applies.
+    assert links("sm_90") == [[(False, True), (True, False)], [(False, True), (True, False), (False, False)]]
+    for target in ("sm_80", "sm_89", "gfx942"):
+        assert links(target) == [[(False, False)] * 2, [(False, False)] * 3]

@@ -10,6 +10,7 @@ from quant_support import (
     E5M2,
     E8M0,
     FNUZ,
+    FP4,
     FP8,
     INT8,
     QMAX,
@@ -341,3 +342,15 @@ def test_a_finite_value_saturates_before_a_float16_scale_overflows(disabled, mon
         torch.tensor([1e7, 1.0], device=DEVICE), wn.Quant(INT8, scale_dtype=F16, group_size=2**40)
     )
     assert result.dequantize().tolist() == [127 * 65504, 0]
+
+
+@each_path
+@pytest.mark.parametrize("dtype", [FP8, FP4], ids=str)
+def test_power_of_two_scales_change_exactly_at_each_power(dtype, disabled, monkeypatch):
+    monkeypatch.setenv("WAVENORM_DISABLE", disabled)
+    powers = torch.tensor([-135, -128, -126, -125, -1, 0, 1, 118])
+    edges = (QMAX[dtype] * 2.0 ** powers.double()).float()
+    input = torch.stack([edges, edges.nextafter(edges * 2), edges.nextafter(edges * 0)])[..., None]
+    scale = wn.quantize(input.to(DEVICE), wn.Quant(dtype, scale_dtype=E8M0)).scale
+    expected = (torch.stack([powers, powers + 1, powers]) + 127).clamp(min=0)
+    assert scale.view(torch.uint8)[..., 0].tolist() == expected.tolist()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from wavenorm._kernels.arguments import Link
 from wavenorm._layout import Spec
 
 
@@ -30,6 +31,13 @@ class Launch:
     _arguments: tuple[Any, ...] = dataclasses.field(repr=False)
     # Further options for Triton's compiler.
     _options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
+    # Whether it may start before the previous launch ends, and whether it does.
+    _early: bool = dataclasses.field(default=True, repr=False)
+    _link: Link = dataclasses.field(default=Link(), repr=False)
+
+    @property
+    def _all_arguments(self) -> tuple[Any, ...]:
+        return (self._operands, *self._arguments, self._link)
 
     def __str__(self) -> str:
         grid = " x ".join(map(str, self.grid))

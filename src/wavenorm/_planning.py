@@ -1,12 +1,13 @@
 """What every planner needs: tile shapes, scratch tensors, sums of partial results, and the grid's limit."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from wavenorm._integers import ceil_div
-from wavenorm._kernels.arguments import Operand, Partials
+from wavenorm._kernels.arguments import Link, Operand, Partials
 from wavenorm._layout import Spec, dense
 from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._target import MIN_WAVES, Target
@@ -97,7 +98,7 @@ def register_limit(registers: int, target: Target) -> tuple[tuple[str, int], ...
 
 
 def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:
-    """Return the plan, or a refusal if a grid is too large for the target."""
+    """Return the plan with its launches linked, or a refusal if a grid is too large for the target."""
     for launch in launches:
         limit = target.max_programs(launch.num_warps)
         if launch.grid[0] > limit:
@@ -105,4 +106,9 @@ def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan
                 target.name,
                 f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}",
             )
+    follows = [False, *(target.overlaps and launch._early for launch in launches[1:]), False]
+    launches = [
+        dataclasses.replace(launch, _link=Link(*follows[index : index + 2]))
+        for index, launch in enumerate(launches)
+    ]
     return Plan(target.name, None, tuple(launches), _buffers=buffers)

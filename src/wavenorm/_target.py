@@ -26,6 +26,8 @@ class Target:
     async_copy: bool
     # The fp8 formats that Triton converts to with one instruction. sm_89's way rounds twice.
     fp8: tuple[str, ...] = ()
+    # Whether a launch can start before the previous one ends, and wait for it on the chip.
+    overlaps: bool = False
 
     @property
     def backend(self) -> str:
@@ -48,8 +50,8 @@ TARGETS = {
         Target("gfx1100", 32, 96, 64 * _KIB, 98304, False),
         Target("gfx1201", 32, 64, 64 * _KIB, 98304, False),
         Target("sm_80", 32, 108, 164 * _KIB, 65536, True),
-        Target("sm_90", 32, 132, 228 * _KIB, 65536, True, _NVIDIA_FP8),
-        Target("sm_100", 32, 148, 228 * _KIB, 65536, True, _NVIDIA_FP8),
+        Target("sm_90", 32, 132, 228 * _KIB, 65536, True, _NVIDIA_FP8, overlaps=True),
+        Target("sm_100", 32, 148, 228 * _KIB, 65536, True, _NVIDIA_FP8, overlaps=True),
     )
 }
 
@@ -68,8 +70,9 @@ def named_target(name: str) -> Target:
     if name in TARGETS:
         return TARGETS[name]
     if re.fullmatch(r"sm_\d{2,3}", name):
+        number = int(name[3:])
         return Target(
-            name, 32, 64, 64 * _KIB, 65536, int(name[3:]) >= 80, _NVIDIA_FP8 * (int(name[3:]) >= 90)
+            name, 32, 64, 64 * _KIB, 65536, number >= 80, _NVIDIA_FP8 * (number >= 90), number >= 90
         )
     if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
         return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)

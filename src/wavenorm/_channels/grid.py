@@ -7,7 +7,7 @@ from typing import Any
 
 from wavenorm._axes import UNIT, flat_index, needs_long_offsets
 from wavenorm._channels.problem import FULL_SIZE, ChannelProblem
-from wavenorm._channels.tiles import Tiling, merge_tiling
+from wavenorm._channels.tiles import REGISTERS, Tiling, apply_tiling, merge_tiling
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Axes, Operand, Tile
 from wavenorm._kernels.channel_arguments import (
@@ -53,6 +53,10 @@ class Grid:
         """The partial results of each channel."""
         return self.problem.spread * self.tiling.splits
 
+    def tile_by_tile(self) -> "Grid":
+        """Return the grid for a launch that only applies, and sums nothing."""
+        return dataclasses.replace(self, tiling=apply_tiling(self.problem, self.target))
+
     def stream(
         self,
         operands: Mapping[str, Operand],
@@ -70,7 +74,7 @@ class Grid:
             flat_index(problem.columns, not problem.interleaved),
             problem.width,
         )
-        looped = problem.width > self.tiling.shape.columns and (measure or not problem.norm.frozen)
+        looped = problem.width > self.tiling.shape.columns and not self.tiling.single
         tile = Tile(
             *self.tiling.shape[:3],
             strided=problem.interleaved,
@@ -119,7 +123,7 @@ class Grid:
         else:
             kernel, tensors = "channel_forward", ChannelForwardTensors  # type: ignore[assignment]
             arguments += (norm.eps, norm.momentum or 0.0)
-        registers = min(tiling.registers, self.target.registers // shape.threads)
+        registers = min(REGISTERS, self.target.registers // shape.threads)
         return Launch(
             kernel,
             (blocks * problem.samples.size * tiling.splits,),

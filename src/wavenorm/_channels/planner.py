@@ -6,7 +6,7 @@ from wavenorm._channels.buffers import backward_outputs, forward_outputs, statis
 from wavenorm._channels.grid import Grid, addressed, operand
 from wavenorm._channels.norm import PARAMETERS, RUNNING, ChannelNorm, Request
 from wavenorm._channels.problem import FULL_SIZE, ChannelProblem, describe
-from wavenorm._channels.tiles import fold, frozen_tiling, split_tiling, whole_tiling
+from wavenorm._channels.tiles import fold, split_tiling, whole_tiling
 from wavenorm._kernels.arguments import Operand
 from wavenorm._layout import Spec
 from wavenorm._plan import Buffers, Launch, Plan
@@ -29,7 +29,7 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
 
     grid = work.grid
     if norm.frozen:
-        launches = [grid.stream(work.operands, measure=False, merge=False, apply=True)]
+        launches = [grid.tile_by_tile().stream(work.operands, measure=False, merge=False, apply=True)]
     elif work.whole:
         launches = [grid.stream(work.operands, measure=True, merge=True, apply=True)]
     else:
@@ -39,7 +39,7 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
                 work.only("input", "partials"), measure=True, merge=False, apply=False, activation=False
             ),
             grid.merge(without(work.operands, *FULL_SIZE, "weight", "bias", "mod_scale", "mod_shift")),
-            grid.stream(
+            grid.tile_by_tile().stream(
                 work.only(*FULL_SIZE, *PARAMETERS, "mean", "rstd"), measure=False, merge=False, apply=True
             ),
         ]
@@ -90,6 +90,9 @@ def _apply_backward(grid: Grid, operands: Mapping[str, Operand]) -> Launch:
     if reused:
         operands = {**without(operands, "output"), "grad_output": operands["grad_post_residual"]}
     operands = without(operands, "grad_post_residual")
+    # A loop pays where a thread has many channels' coefficients to load, or programs store partial sums.
+    if not (grid.problem.interleaved or "grad_input_bias" in operands):
+        grid = grid.tile_by_tile()
     return grid.stream(operands, measure=False, merge=False, apply=True, activation=not reused)
 
 
@@ -101,7 +104,7 @@ class _Pass:
         self.whole = tiling is not None
         if tiling is None:
             problem = fold(problem, target)
-            tiling = (split_tiling if merges or problem.backward else frozen_tiling)(problem, target)
+            tiling = split_tiling(problem, target)
         self.scratch: dict[str, Spec] = {}
         self.grid = Grid(problem, tiling, target, self.scratch)
         self.operands = {name: operand(problem, name, spec) for name, spec in problem.tensors.items()}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from wavenorm._channels.problem import ChannelProblem
 from wavenorm._integers import ceil_div, pow2, pow2_below, pow4
-from wavenorm._planning import Shape, fill
+from wavenorm._planning import Shape
 from wavenorm._target import MIN_WAVES, Target
 
 _CHUNKS = 4
@@ -12,8 +12,12 @@ _CHUNKS = 4
 _MAX_THREADS = 512
 # One program gets through this many values, twice, in the time that two more launches take.
 _SERIAL_VALUES = 2**15
-# The most that a program may read and still find in the cache, with the whole chip doing the same.
-_CACHED_BYTES = 256 * 1024
+# The most that programs of each size may read, and still find much of it in the cache with the whole
+# chip doing the same. Smaller programs sum faster: 1.34 against 1.68 for 32 KiB. Larger ones leave
+# fewer sets in the cache at once: 1.17 against 1.41 for 256 KiB.
+_CACHED_BYTES = {128: 64 * 1024, 256: 192 * 1024, _MAX_THREADS: 1024 * 1024}
+# Tiles are sized for this many in each thread. With twice as many, half the programs run at once.
+REGISTERS = 128
 # A split stores twelve bytes for each row. This keeps them under 5% of what it reads.
 _MIN_SPLIT_WIDTH = 128
 # The partial results of a channel that one merging tile holds.
@@ -29,31 +33,49 @@ class Tiling(NamedTuple):
     splits: int = 1
     slots: int = 1
     stages: int = 1
-    # The most that a thread may use.
-    registers: int = 128
+    # Whether each program takes one tile, whatever the width.
+    single: bool = False
 
 
 def whole_tiling(problem: ChannelProblem, target: Target) -> Tiling | None:
     """Return a tiling whose programs take whole sets in one launch, or None if splitting them is faster."""
-    members, threads = problem.members, 2 * MIN_WAVES * target.wave
-    tiling = _whole_candidate(problem, threads, 8 * problem.vector, target)
+    threads, across = 2 * MIN_WAVES * target.wave, 8 * problem.vector
+    tiling = _whole_candidate(problem, threads, across, target)
     if not problem.interleaved and _count_tiles(problem, tiling) > 1:
-        larger = _whole_candidate(problem, _MAX_THREADS, 1, target)
-        tiling = larger if _count_tiles(problem, larger) == 1 else tiling
+        held = _whole_candidate(problem, _MAX_THREADS, across, target)
+        if _count_tiles(problem, held) == 1 and _is_small(problem, held, target):
+            return held
     if _is_small(problem, tiling, target):
         return tiling
-
-    # Splitting would give these full tiles and wide accesses.
-    wasteful = members != pow2(members) if problem.interleaved else fold(problem, target) is not problem
-    short = problem.interleaved and problem.width < _MIN_SPLIT_WIDTH
-    read = tiling.shape.rows // tiling.slots * members * problem.width * problem.bytes_read
-    if _count_programs(problem, tiling) >= target.compute_units and (
-        short or (read <= _CACHED_BYTES and not wasteful)
-    ):
-        return tiling
+    if (many := _filling_tiling(problem, tiling, across, target)) is not None:
+        return many
     # Fewer channels across waste bandwidth, which a small input has to spare.
     narrow = _whole_candidate(problem, threads, 2 * problem.vector, target)
     return narrow if _is_small(problem, narrow, target) else None
+
+
+def _filling_tiling(problem: ChannelProblem, tiling: Tiling, across: int, target: Target) -> Tiling | None:
+    """Resize a whole-set tiling to what its programs read, if there are enough of them to fill the chip."""
+    members, programs = problem.members, _count_programs(problem, tiling)
+    # Splitting would give these full tiles and wide accesses.
+    wasteful = members != pow2(members) if problem.interleaved else fold(problem, target) is not problem
+    short = problem.interleaved and problem.width < _MIN_SPLIT_WIDTH
+    if programs < target.compute_units or (wasteful and not short):
+        return None
+    if short or _count_tiles(problem, tiling) == 1:
+        return tiling
+
+    read = tiling.shape.rows // tiling.slots * members * problem.width * problem.bytes_read
+    threads = next((threads for threads, most in _CACHED_BYTES.items() if read <= most), None)
+    if threads is None:
+        return None
+    sized = _whole_candidate(problem, max(threads, MIN_WAVES * target.wave), across, target)
+    if not problem.interleaved and sized.slots < members and -members % sized.slots > members / 8:
+        # Fewer rows leave less of the last turn idle: 1.22 against 1.39 for 20 members.
+        sized = _whole_candidate(problem, sized.shape.threads // 2, across, target)
+    # Programs this long must not leave the chip idle in their last round.
+    resident = target.compute_units * max(target.registers // (REGISTERS * threads), 1)
+    return None if threads == _MAX_THREADS and -programs % resident > programs / 8 else sized
 
 
 def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
@@ -71,27 +93,32 @@ def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
 
 
 def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
-    """Split every row between as many looping programs as the chip holds at once."""
-    shape = _streaming_shape(problem, 1 if problem.backward else 2, target)
-    stages = _stages(problem, shape, target)
-    # Where nothing is loaded ahead, more programs must hide the latency.
-    per_unit = 2 if stages > 1 else 4
+    """Split every row between looping programs that all run at once."""
+    shape = _streaming_shape(problem, target)
     pieces = problem.samples.size * ceil_div(problem.rows.size, shape.rows)
+    # Only accesses of four bytes or more can be loaded ahead.
+    pipelined = target.async_copy and problem.run * problem.itemsize >= 4
+    # An interleaved program ends with a sum for each of many rows, so few programs are better:
+    # 1.67 with two to a compute unit and 1.80 with four, for 13 MB.
+    per_unit = 2 if pipelined and problem.interleaved else 4
     if per_unit * target.compute_units % pieces and (per_unit - 1) * target.compute_units % pieces == 0:
         # One fewer gives every compute unit the same number.
         per_unit = max(per_unit - 1, 2)
     splits = min(
-        fill(per_unit * target.compute_units, pieces),
+        per_unit * target.compute_units // pieces,
         problem.width // max(shape.columns, _MIN_SPLIT_WIDTH),
         _MAX_PARTIALS // problem.spread,
     )
-    return Tiling(shape, max(splits, 1), stages=stages)
+    tile_bytes = shape.rows * shape.columns * problem.bytes_read
+    deep = problem.interleaved and pieces <= 2 * target.compute_units and tile_bytes <= 8 * 1024
+    ahead = min(2 + deep, target.shared_bytes // 3 // tile_bytes) if pipelined else 0
+    return Tiling(shape, max(splits, 1), stages=ahead + 1)
 
 
-def frozen_tiling(problem: ChannelProblem, target: Target) -> Tiling:
-    """Give each tile a program, for a forward pass that has nothing to measure."""
-    shape = _streaming_shape(problem, _CHUNKS, target)
-    return Tiling(shape, ceil_div(problem.width, shape.columns))
+def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:
+    """Give each tile a program, for a launch that sums nothing: 1.57, against 1.62 for loops."""
+    shape = _streaming_shape(problem, target)
+    return Tiling(shape, ceil_div(problem.width, shape.columns), single=True)
 
 
 def merge_tiling(problem: ChannelProblem, partials: int, target: Target) -> Tiling:
@@ -126,18 +153,21 @@ def _whole_candidate(problem: ChannelProblem, threads: int, across: int, target:
     members = pow2(problem.members)
     most = members * pow2(problem.channels // problem.members)
     shape = _shape(problem, threads, _CHUNKS, max(across, min(members, threads)), most, target)
-    tiling = Tiling(shape, slots=min(members, shape.rows))
-    if _count_tiles(problem, tiling) == 1:
-        return tiling
-    return tiling._replace(stages=_stages(problem, shape, target), registers=255 if problem.backward else 128)
+    # Its loops are not pipelined, since loads that go ahead lose their eviction policy, and with it
+    # the second read's cache hits: 1.44 against 1.58 for a backward pass.
+    return Tiling(shape, slots=min(members, shape.rows))
 
 
-def _streaming_shape(problem: ChannelProblem, chunks: int, target: Target) -> Shape:
-    rows, vector = problem.rows.size, problem.vector
-    # The widest run of channels that leaves the last block of rows nearly full.
-    widths = (4 * vector,) if problem.mixed else (16 * vector, 8 * vector, 4 * vector)
-    across = next((each for each in widths if -rows % each <= rows / 8), widths[-1])
-    return _shape(problem, 2 * MIN_WAVES * target.wave, chunks, across, pow2(rows), target)
+def _streaming_shape(problem: ChannelProblem, target: Target) -> Shape:
+    """Hold a small tile, since sums across more waves cost more: 1.68 with four, and 1.88 with eight."""
+    rows = problem.rows.size
+    threads, across = MIN_WAVES * target.wave, (4 if problem.mixed else 8) * problem.vector
+    # Ragged pixels share a sector between every two blocks of rows: 1.71 against 1.97 for 100 channels.
+    # And with nothing to sum, longer runs only help: 1.03 against 1.06 for folded planes.
+    ragged = rows * problem.itemsize % _SECTOR_BYTES
+    if problem.interleaved and rows > across and (ragged or (problem.norm.frozen and not problem.backward)):
+        threads, across = 2 * threads, 2 * across
+    return _shape(problem, threads, _CHUNKS // 2 if problem.backward else _CHUNKS, across, pow2(rows), target)
 
 
 def _shape(
@@ -154,11 +184,3 @@ def _shape(
         block = min(pow2(max(ceil_div(width, chunks), min(width, 4 * vector))), values)
     rows = min(values // block, most)
     return Shape(rows, block, min(chunks, ceil_div(width, block)), max(rows * block // vector, target.wave))
-
-
-def _stages(problem: ChannelProblem, shape: Shape, target: Target) -> int:
-    """Return the depth of a loop's pipeline. Only accesses of four bytes or more can be loaded ahead."""
-    if not target.async_copy or problem.run * problem.itemsize < 4:
-        return 1
-    tile_bytes = shape.rows * shape.columns * problem.bytes_read
-    return 1 + min(max(24 * 1024 // tile_bytes, 2), 3, target.shared_bytes // 3 // tile_bytes)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.arguments import Operand
+from wavenorm._kernels.arguments import Operand, Space
 from wavenorm._kernels.tiling import Span, block_of, multiple
 
 
@@ -105,6 +105,14 @@ def load_statistic(tensor: Operand, rows: Span) -> tl.tensor:
     else:
         value = tl.load(statistic_pointers(tensor, rows), rows.mask, other=0.0).to(tl.float32)
     return value
+
+
+@triton.jit
+def load_segments(tensor: Operand, space: Space, rows: Span, TILE: tl.constexpr) -> tl.tensor:
+    """Load the value that an earlier launch stored for each segment of each row, and then zeros."""
+    segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
+    mask = rows.mask & (segment < space.programs.sizes[0])
+    return tl.load(statistic_pointers(tensor, rows) + segment, mask, other=0.0)
 
 
 @triton.jit

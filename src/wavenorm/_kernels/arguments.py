@@ -1,7 +1,7 @@
 """What a planner hands to a kernel.
 
 Planners build these from Python numbers and kernels read them as Triton values. A field in
-capitals is a compile-time constant, and so is a whole `Tile`, `Steps` or `Codec`.
+capitals is a compile-time constant, and so is a whole `Tile`, `Steps`, `Codec` or `Link`.
 
 Triton only learns that a number is a multiple of 16, yet 16-byte accesses need no more than a
 multiple of 8 or 4 elements. So sizes and strides come with a *unit* that divides them.
@@ -82,6 +82,13 @@ class Tile(NamedTuple):
     prefetch: bool = False
     # Whether backward loads its tile a second time, which frees registers.
     reread: bool = False
+
+
+class Link(NamedTuple):
+    """Whether a launch overlaps the one before it, and the one after. It is every kernel's last argument."""
+
+    follows: bool = False
+    leads: bool = False
 
 
 class Steps(NamedTuple):

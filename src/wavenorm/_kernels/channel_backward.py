@@ -21,6 +21,7 @@ from wavenorm._kernels.access import (
     store_statistic,
     store_tile,
 )
+from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.channel_arguments import ChannelBackwardTensors, ChannelSpace
 from wavenorm._kernels.channel_steps import (
     Program,
@@ -39,11 +40,11 @@ from wavenorm._kernels.tiling import block_of, chunk_sum
 
 
 class Coefficients(NamedTuple):
-    """Each row's x = (input - centre) * rstd and z = x * scale + shift."""
+    """Each row's x = gap * rstd and z = gap * slope + shift, where gap = input - centre."""
 
     centre: Any
     rstd: Any
-    scale: Any
+    slope: Any
     shift: Any
 
 
@@ -51,7 +52,8 @@ class Coefficients(NamedTuple):
 def _coefficients(tensors: ChannelBackwardTensors, rows: Rows) -> Coefficients:
     scale, shift = load_coefficients(tensors, rows)
     centre = load_statistic(tensors.mean, rows.sets) - load_statistic(tensors.input_bias, rows.channels)
-    return Coefficients(centre, load_statistic(tensors.rstd, rows.sets), scale, shift)
+    rstd = load_statistic(tensors.rstd, rows.sets)
+    return Coefficients(centre, rstd, rstd * scale, shift)
 
 
 @triton.jit
@@ -63,22 +65,22 @@ def _recompute(
     STEPS: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
-    """Return the chunks of x, and those of grad_z."""
-    xs: tl.tuple = ()
+    """Return the chunks of the gap, and those of grad_z."""
+    gaps: tl.tuple = ()
     grad_zs: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
-        x = (load_tile(tensors.input, rows.activations, columns[chunk], EVICT) - line.centre) * line.rstd
+        gap = load_tile(tensors.input, rows.activations, columns[chunk], EVICT) - line.centre
         if tensors.output is not None:
             # It has the argument's sign, which is all that such an activation's slope depends on.
             z = load_tile(tensors.output, rows.activations, columns[chunk], EVICT)
         else:
-            z = x * line.scale + line.shift
+            z = gap * line.slope + line.shift
         if tensors.post_residual is not None:
             z += load_tile(tensors.post_residual, rows.activations, columns[chunk], EVICT)
         grad = load_tile(tensors.grad_output, rows.activations, columns[chunk], EVICT)
-        xs += (x,)
+        gaps += (gap,)
         grad_zs += (activate_backward(grad, z, tl.constexpr(STEPS.activation)),)
-    return xs, grad_zs
+    return gaps, grad_zs
 
 
 @triton.jit
@@ -90,11 +92,11 @@ def _measure_tile(
     line: Coefficients,
     STEPS: tl.constexpr,
 ) -> tl.tuple:
-    """Store the gradients that need no sum. Return blocks that add up to the tile's two sums."""
-    xs, grad_zs = terms
+    """Store the gradients that need no sum. Return blocks of terms of sum(grad_z) and sum(grad_z * gap)."""
+    gaps, grad_zs = terms
     products: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
-        products += (grad_zs[chunk] * xs[chunk],)
+        products += (grad_zs[chunk] * gaps[chunk],)
         if tensors.grad_post_residual is not None:
             store_tile(tensors.grad_post_residual, rows.activations, columns[chunk], grad_zs[chunk], "")
         if STEPS.frozen and tensors.grad_input is not None:
@@ -102,15 +104,16 @@ def _measure_tile(
                 tensors.grad_input,
                 rows.activations,
                 columns[chunk],
-                grad_zs[chunk] * (line.rstd * line.scale),
+                grad_zs[chunk] * line.slope,
                 "",
             )
     return chunk_sum(grad_zs), chunk_sum(products)
 
 
 @triton.jit
-def _row_sums(blocks: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
-    return [tl.sum(block, TILE.axis, keep_dims=True) for block in blocks]
+def _row_sums(blocks: tl.tuple, rstd: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    grads, products = blocks
+    return tl.sum(grads, TILE.axis, keep_dims=True), tl.sum(products, TILE.axis, keep_dims=True) * rstd
 
 
 @triton.jit
@@ -132,7 +135,7 @@ def _measure(
         grad, product = _measure_tile(tensors, rows, columns, terms, line, STEPS)
         grads += grad
         products += product
-    return _row_sums((grads, products), TILE)
+    return _row_sums((grads, products), line.rstd, TILE)
 
 
 @triton.jit
@@ -143,7 +146,7 @@ def _sum_partials(
     split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
     pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 2)
     mask = rows.activations.mask & (split < space.width)
-    return _row_sums((tl.load(pointers, mask, other=0.0), tl.load(pointers + 1, mask, other=0.0)), TILE)
+    return _row_sums((tl.load(pointers, mask, other=0.0), tl.load(pointers + 1, mask, other=0.0)), 1.0, TILE)
 
 
 @triton.jit
@@ -200,11 +203,13 @@ def _write(
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     """Store a tile of `grad_input`. Return a block that adds up to its sum."""
-    xs, grad_zs = terms
+    gaps, grad_zs = terms
     drift, stretch = means
+    level = -drift * line.rstd
+    tilt = -stretch * line.rstd * line.rstd
     inside: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
-        grad = line.rstd * (grad_zs[chunk] * line.scale - drift - xs[chunk] * stretch)
+        grad = grad_zs[chunk] * line.slope + (gaps[chunk] * tilt + level)
         if tensors.grad_input is not None:
             store_tile(tensors.grad_input, rows.activations, columns[chunk], grad, EVICT)
         inside += (tl.where(columns[chunk].mask, grad, 0.0),)
@@ -252,16 +257,18 @@ def channel_backward(
     count: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    LINK: tl.constexpr,
 ) -> None:
     """Run the steps that are switched on, for the gradients whose operands are present."""
     program = locate_program(space, samples, splits, STEPS, TILE)
     rows = rows_of(space, program, 0, STEPS, TILE)
+    take_turn(LINK)
 
     if STEPS.held:
         columns = columns_of(space, program, 0, TILE)
         line = _coefficients(tensors, rows)
         terms = _recompute(tensors, rows, columns, line, STEPS, "")
-        sums = _row_sums(_measure_tile(tensors, rows, columns, terms, line, STEPS), TILE)
+        sums = _row_sums(_measure_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
         means = _set_means(_merge_channels(tensors, rows, sums), count, STEPS, TILE)
         _store_input_bias(
             tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import load_statistic, load_tile, store_statistic, store_tile
+from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.channel_arguments import ChannelForwardTensors, ChannelSpace
 from wavenorm._kernels.channel_steps import (
     Program,
@@ -241,11 +242,13 @@ def channel_forward(
     momentum: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    LINK: tl.constexpr,
 ) -> None:
     """Run the steps that are switched on. A channel has `count` values in each set, as a float."""
     program = locate_program(space, samples, splits, STEPS, TILE)
     rows = rows_of(space, program, 0, STEPS, TILE)
     size = count * STEPS.members
+    take_turn(LINK)
 
     if STEPS.held:
         columns = columns_of(space, program, 0, TILE)

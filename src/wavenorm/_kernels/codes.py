@@ -22,11 +22,12 @@ def is_finite(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_e8m0(scale: tl.tensor) -> tl.tuple:
-    """Round a scale up to a power of two. Return its byte, and its reciprocal."""
-    bits = magnitude_bits(scale)
-    # Any bit of the mantissa carries into the exponent.
-    byte = tl.where(is_finite(bits), tl.minimum((bits + 0x7FFFFF) >> 23, 254), 255)
+def to_e8m0(amax: tl.tensor, qmax: tl.tensor) -> tl.tuple:
+    """Round `amax / qmax` up to a power of two. Return its byte, and its reciprocal."""
+    bits = magnitude_bits(amax)
+    # The exponents subtract, and a larger mantissa than that of `qmax` carries one into them.
+    power = (bits - magnitude_bits(qmax) + 0x7FFFFF) >> 23
+    byte = tl.where(is_finite(bits), tl.minimum(tl.maximum(power + 127, 0), 254), 255)
     reciprocal = tl.maximum((254 - byte) << 23, 1 << 22).to(tl.float32, bitcast=True)
     return byte, tl.where(is_finite(bits), reciprocal, float("nan"))
 
@@ -35,17 +36,18 @@ def to_e8m0(scale: tl.tensor) -> tl.tuple:
 def _small_float(value: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """Round a value that is in range to a small float, where the GPU has no instruction for that."""
     LOWEST: tl.constexpr = 128 - CODEC.exponent_bias
-    bits = magnitude_bits(value)
-    exponent = tl.maximum(bits >> 23, LOWEST)
-    # A sum with this power of two has the code's unit, so its mantissa counts those units.
-    rounder = (exponent + (23 - CODEC.mantissa)) << 23
-    total = bits.to(tl.float32, bitcast=True) + rounder.to(tl.float32, bitcast=True)
-    code = total.to(tl.int32, bitcast=True) - rounder + ((exponent - LOWEST) << CODEC.mantissa)
+    STEP: tl.constexpr = 1 << CODEC.mantissa
+    magnitude = tl.abs(value)
+    exponent = tl.maximum(magnitude, 2.0 ** (1 - CODEC.exponent_bias)).to(tl.int32, bitcast=True) >> 23
+    # A sum with this float has the code's unit, so its mantissa counts those units. The count
+    # starts where the exponent's codes do, which leaves the code itself in the low byte.
+    rounder = exponent * (2**23 + STEP) + ((23 - CODEC.mantissa) * 2**23 - LOWEST * STEP)
+    code = (magnitude + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
     SIGN: tl.constexpr = 1 << (CODEC.bits - 1)
     sign = (value.to(tl.int32, bitcast=True) >> 31) & SIGN
     if CODEC.nan == SIGN:
         # This format's NaN takes the place of negative zero.
-        sign = tl.where(code == 0, 0, sign)
+        sign = tl.where(code & 0xFF == 0, 0, sign)
     return code | sign
 
 

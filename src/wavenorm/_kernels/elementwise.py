@@ -28,7 +28,9 @@ def round_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
     # `tl.exp` spends more instructions on subnormal results, which the sum would lose anyway.
-    return 1 / (1 + tl.exp2(z * -_LOG2_E))
+    root = tl.rsqrt(1 + tl.exp2(z * -_LOG2_E))
+    # A division would take three more to guard its range.
+    return root * root
 
 
 @triton.jit
@@ -62,7 +64,8 @@ def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.t
         grad = tl.where(z > 0, grad, grad * _LEAKY_SLOPE)
     elif NAME == "silu":
         s = _sigmoid(z)
-        grad *= s * (1 + z * (1 - s))
+        grad *= s
+        grad += grad * (z - z * s)
     elif NAME == "sigmoid":
         s = _sigmoid(z)
         grad *= s * (1 - s)

@@ -24,6 +24,7 @@ from wavenorm._kernels.access import (
     store_tile,
 )
 from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
+from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.elementwise import activate, activate_backward, round_to
 from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum, load_unmodulated
 from wavenorm._kernels.tiling import Span, block_of, column_spans, count_row_tiles, locate, row_span, row_sum
@@ -191,6 +192,7 @@ def row_backward(
     weight_offset: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    LINK: tl.constexpr,
 ) -> None:
     """Compute the gradients whose operands are present."""
     MODULATED: tl.constexpr = tensors.grad_mod_scale is not None
@@ -200,6 +202,7 @@ def row_backward(
         or tensors.grad_mod_shift is not None
         or (MODULATED and tensors.bias is not None)
     )
+    take_turn(LINK)
     program = locate(space, False, TILE)
     columns = column_spans(space, program, program[0] * space.segment_width, TILE)
     parameters = [load_affine(tensors, weight_offset, program, span, TILE) for span in columns]

@@ -9,8 +9,9 @@ and one more between those if a quantizing scale covers the row.
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.access import load_tile, statistic_pointers, store_statistic, store_tile
+from wavenorm._kernels.access import load_segments, load_tile, store_statistic, store_tile
 from wavenorm._kernels.arguments import ForwardTensors, Limits, Space
+from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.elementwise import activate
 from wavenorm._kernels.moments import (
     Moments,
@@ -118,13 +119,12 @@ def _merge_segments(
     tensors: ForwardTensors, space: Space, rows: Span, STEPS: tl.constexpr, TILE: tl.constexpr
 ) -> Moments:
     """Return the moments of whole rows from those that the measuring launch stored."""
-    segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
-    mask = rows.mask & (segment < space.programs.sizes[0])
-    squares = tl.load(statistic_pointers(tensors.partial_squares, rows) + segment, mask, other=0.0)
+    squares = load_segments(tensors.partial_squares, space, rows, TILE)
     if STEPS.centred:
+        segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
         remaining = space.width - segment.to(tl.int64) * space.segment_width
         counts = tl.maximum(tl.minimum(remaining, space.segment_width), 0).to(tl.float32)
-        means = tl.load(statistic_pointers(tensors.partial_mean, rows) + segment, mask, other=0.0)
+        means = load_segments(tensors.partial_mean, space, rows, TILE)
         moments = merge_columns(Moments(means, squares), counts, space.width, TILE)
     else:
         moments = Moments(0.0, tl.sum(squares, TILE.axis, keep_dims=True))
@@ -198,9 +198,11 @@ def row_forward(
     CODEC: tl.constexpr,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    LINK: tl.constexpr,
 ) -> None:
     """Compute activate((h - mean) * rstd * scale + shift + post_residual), with a gate on h or on that."""
     HELD: tl.constexpr = TILE.chunks * TILE.block
+    take_turn(LINK)
     # An applying launch starts where the measuring one ended, with what is still in the cache.
     program = locate(space, not TILE.measure, TILE)
     rows = row_span(space, row_count, program, program[len(program) - 1], TILE)

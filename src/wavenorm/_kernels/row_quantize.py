@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.access import load_parameter, parameter_pointers, row_offset, statistic_pointers
+from wavenorm._kernels.access import (
+    load_parameter,
+    load_segments,
+    parameter_pointers,
+    row_offset,
+    statistic_pointers,
+)
 from wavenorm._kernels.arguments import ForwardTensors, Limits, Operand, Space
 from wavenorm._kernels.codes import encode, is_finite, magnitude_bits, to_e8m0
 from wavenorm._kernels.elementwise import round_to
@@ -58,24 +64,16 @@ def row_peak(values: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _merge_peaks(tensors: ForwardTensors, space: Space, rows: Span, TILE: tl.constexpr) -> tl.tensor:
-    """Return each row's peak from those that an earlier launch stored for its segments."""
-    segment = tl.expand_dims(tl.arange(0, TILE.segment_slots), 1 - TILE.axis)
-    mask = rows.mask & (segment < space.programs.sizes[0])
-    peaks = tl.load(statistic_pointers(tensors.partial_peak, rows) + segment, mask, other=0.0)
-    return tl.max(magnitude_bits(peaks), TILE.axis, keep_dims=True)
-
-
-@triton.jit
 def _scale_for(peak: tl.tensor, limits: Limits, CODEC: tl.constexpr) -> tl.tuple:
     """Return the scale to store for a peak, and the reciprocal of its value."""
     amax = peak.to(tl.float32, bitcast=True)
     if limits.amax is not None:
         amax = tl.where(is_finite(peak), tl.minimum(amax, limits.amax), amax)
-    scale = tl.div_rn(amax, tl.cast(limits.qmax, tl.float32))
+    qmax = tl.cast(limits.qmax, tl.float32)
     if CODEC.scale_dtype == "float8_e8m0fnu":
-        stored, reciprocal = to_e8m0(scale)
+        stored, reciprocal = to_e8m0(amax, qmax)
     else:
+        scale = tl.div_rn(amax, qmax)
         stored = round_to(
             tl.where(scale < limits.least_scale, limits.least_scale, scale), tl.constexpr(CODEC.scale_dtype)
         )
@@ -149,11 +147,10 @@ def quantize_tile(
             scale = tl.full(rows.mask.shape, 1.0, tl.float32) * tl.cast(static, tl.float32)
             reciprocal = 1 / scale
         else:
-            peak = (
-                row_peak(values, TILE)
-                if tensors.partial_peak is None
-                else _merge_peaks(tensors, space, rows, TILE)
-            )
+            if tensors.partial_peak is None:
+                peak = row_peak(values, TILE)
+            else:
+                peak = row_peak((load_segments(tensors.partial_peak, space, rows, TILE),), TILE)
             scale, reciprocal = _scale_for(peak, limits, CODEC)
         _store_scale(tensors.scale, rows, 0, scale, rows.mask & (first == 0), CODEC)
 

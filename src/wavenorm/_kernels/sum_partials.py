@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.arguments import Operand, Partials
+from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.tiling import multiple
 
 
@@ -23,11 +24,12 @@ def _sum(partials: Operand, totals: Operand, array: Partials, lanes: tl.tensor) 
 
 
 @triton.jit(do_not_specialize=["lanes"])
-def sum_partials(tensors: tl.tuple, arrays: tl.tuple, lanes: tl.tensor) -> None:
+def sum_partials(tensors: tl.tuple, arrays: tl.tuple, lanes: tl.tensor, LINK: tl.constexpr) -> None:
     """Sum dense float32 arrays of shape (depth, size) to (size,).
 
     `tensors` alternates the arrays and their totals. The grid's second axis picks the array.
     """
+    take_turn(LINK)
     for index in tl.static_range(len(arrays)):
         if tl.program_id(1) == index:
             _sum(tensors[2 * index], tensors[2 * index + 1], arrays[index], lanes)

@@ -34,11 +34,18 @@ def multiple(value: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unravel(index: tl.tensor, axes: Axes) -> tl.tuple:
     """Return a flat index's coordinate along each axis."""
+    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     coordinates: tl.tuple = ()
     for axis in tl.static_range(len(axes.sizes) - 1):
         size = multiple(axes.sizes[axis], axes.UNIT if axis == 0 else 1)
-        coordinates += (index % size,)
-        index //= size
+        if len(index.shape) == 0:
+            coordinates += (index % size,)
+            index //= size
+        else:
+            # Each value takes a division, and one with signs is twice as long.
+            unsigned, size = index.to(UNSIGNED), tl.cast(size, UNSIGNED)
+            coordinates += ((unsigned % size).to(index.dtype),)
+            index = (unsigned // size).to(index.dtype)
     return coordinates + (index,)
 
 
@@ -94,9 +101,9 @@ def column_spans(space: tl.tuple, program: tl.tuple, first: tl.tensor, TILE: tl.
     spans: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(TILE.chunks)):
         index = tl.arange(chunk * TILE.block, (chunk + 1) * TILE.block)
-        if TILE.run < 8 and not TILE.strided:
+        if TILE.run < 8 and not TILE.strided and (TILE.run == 1 or len(space.columns.sizes) == 1):
             # Aligned parameters would otherwise give each thread a longer run of columns, and the
-            # activations' accesses would no longer coalesce.
+            # activations' accesses would no longer coalesce. Past a division, the hint hides all runs.
             index = tl.multiple_of(tl.max_contiguous(index, tl.constexpr(TILE.run)), tl.constexpr(TILE.run))
         index = tl.expand_dims(first + widen(index, TILE), 1 - TILE.axis)
         if TILE.phases == 1:

@@ -8,7 +8,7 @@ import torch
 
 from wavenorm._integers import ceil_div
 from wavenorm._layout import Spec, dense
-from wavenorm._quant.formats import CODES, POWER_OF_TWO, TILED, Format
+from wavenorm._quant.formats import CODES, POWER_OF_TWO, TILED
 from wavenorm._quant.norm import halves
 from wavenorm._rows import buffers as rows
 
@@ -18,14 +18,14 @@ def values_shape(input: Sequence[int], expert_ids: Sequence[int] | None) -> tupl
     return tuple(input) if expert_ids is None else (expert_ids[-1], *input)
 
 
-def group_count(width: int, format: Format) -> int:
+def group_count(width: int, group_size: int | None) -> int:
     """Return the scales in a row."""
-    return 1 if format.group_size is None else ceil_div(width, format.group_size)
+    return 1 if group_size is None else ceil_div(width, group_size)
 
 
 def padded(rows: int, groups: int, layout: str) -> tuple[int, int]:
     """Return the size of a tiled layout."""
-    row_unit, group_unit, _ = TILED[layout]
+    row_unit, group_unit = TILED[layout].padded_to
     return ceil_div(rows, row_unit) * row_unit, ceil_div(groups, group_unit) * group_unit
 
 
@@ -34,7 +34,7 @@ def forward_outputs(norm: Any, inputs: Mapping[str, Spec], _statistics: bool = F
     (row_norm, format), device = halves(norm), inputs["input"].device
     ids = inputs.get("expert_ids")
     *leading, width = values_shape(inputs["input"].shape, None if ids is None else ids.shape)
-    groups = group_count(width, format)
+    groups = group_count(width, format.group_size)
     dtype = torch.uint8 if format.scale_dtype == POWER_OF_TWO else getattr(torch, format.scale_dtype)
     if format.scale_layout in TILED:
         scale = dense(padded(math.prod(leading), groups, format.scale_layout), dtype, device)

@@ -33,7 +33,7 @@ def resolve(options: Any, inputs: Any, autocast: bool) -> Any:
             f"out_dtype={options.out_dtype} needs keep_output=True; `quant` sets the codes' dtype"
         )
     _check_tensors(inputs, format)
-    return QuantNorm._make(norm + format)
+    return QuantNorm._make((*norm, *format))
 
 
 def check_against(both: Any, tensors: Mapping[str, Spec]) -> None:

@@ -27,6 +27,16 @@ class Code(NamedTuple):
         return 2.0 ** (int(value).bit_length() - 1 - self.mantissa) if self.mantissa else 1.0
 
 
+class TiledLayout(NamedTuple):
+    """Scales padded with a byte to multiples of some rows and groups, split into axes, and permuted."""
+
+    padded_to: tuple[int, int]
+    padding: int
+    row_axes: tuple[int, ...]
+    group_axes: tuple[int, ...]
+    order: tuple[int, ...]
+
+
 CODES = {
     "int8": Code(127.0),
     "float8_e4m3fn": Code(448.0, 8, 3, 7, 0x7F),
@@ -36,9 +46,11 @@ CODES = {
 }
 POWER_OF_TWO = "float8_e8m0fnu"
 SCALES = ("float32", "bfloat16", "float16", POWER_OF_TWO)
-# The rows and groups that each tiled layout is padded to, and the byte that pads it. Only AITER's
-# entry points offer "shuffled".
-TILED = {"blocked": (128, 4, 0), "shuffled": (256, 8, 127)}
+# Only AITER's entry points offer "shuffled".
+TILED = {
+    "blocked": TiledLayout((128, 4), 0, (4, 32), (4,), (0, 3, 2, 1, 4)),
+    "shuffled": TiledLayout((256, 8), 127, (2, 16), (2, 4), (0, 3, 5, 2, 4, 1)),
+}
 _FLOAT32 = torch.finfo(torch.float32)
 LAYOUTS = ("row", "column", *TILED)
 

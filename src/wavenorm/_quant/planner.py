@@ -47,8 +47,8 @@ def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, targe
         )
 
     filled, row_count = {}, math.prod(wanted["data"].shape[:-1])
-    if format.scale_layout in TILED and wanted["scale"].numel > row_count * group_count(shape[-1], format):
-        filled["scale"] = float(TILED[format.scale_layout][2])
+    if format.scale_layout in TILED and wanted["scale"].numel > row_count * group_count(shape[-1], size):
+        filled["scale"] = float(TILED[format.scale_layout].padding)
     format = format._replace(group_size=size)
     if not format.normalize or (norm.start, norm.groups) == (len(shape) - 1, 1):
         launches, scratch = _fused(norm, format, tensors, target)

@@ -15,8 +15,6 @@ from wavenorm._rows import reference as rows
 
 _FP4 = "float4_e2m1fn_x2"
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# Each tiled layout splits rows and groups into these axes, and stores the axes in this order.
-_TILES = {"blocked": ((4, 32), (4,), (0, 3, 2, 1, 4)), "shuffled": ((2, 16), (2, 4), (0, 3, 5, 2, 4, 1))}
 
 
 def quantized(inputs: Any, both: Any) -> dict[str, torch.Tensor]:
@@ -71,7 +69,7 @@ def dequantized(
     codes = decode(data)[..., :width]
     scale = decode_scale(scale)
     if layout in TILED:
-        groups = 1 if group_size is None else -(-width // group_size)
+        groups = group_count(width, group_size)
         scale = _untile(scale, layout)[: math.prod(list(codes.shape[:-1])), :groups].reshape(
             *codes.shape[:-1], groups
         )
@@ -103,7 +101,7 @@ def _scales(values: torch.Tensor, static: torch.Tensor | None, format: Format) -
         return static.float().reshape(()).expand(*leading, 1)
     if format.static_value is not None:
         return values.new_full((*leading, 1), format.static_value)
-    groups, size = group_count(width, format), max(min(format.group_size or width, width), 1)
+    groups, size = group_count(width, format.group_size), max(min(format.group_size or width, width), 1)
     amax = F.pad(values.abs(), (0, groups * size - width)).reshape(*leading, groups, size).amax(-1)
     if format.amax_limit is not None:
         amax = torch.where(amax.isfinite(), amax.clamp(max=format.amax_limit), amax)
@@ -117,8 +115,8 @@ def _scales(values: torch.Tensor, static: torch.Tensor | None, format: Format) -
 
 
 def _to_e8m0(scale: torch.Tensor) -> torch.Tensor:
-    """Round up to a power of two: any bit of the mantissa carries into the exponent."""
-    byte = ((scale.view(torch.int32) + (2**23 - 1)) >> 23).clamp(max=254)
+    """Round up to a power of two: any bit of the mantissa carries into the exponent, if that is normal."""
+    byte = ((scale.view(torch.int32) + (2**23 - 1)) >> 23).clamp(max=254).masked_fill(scale <= 2.0**-127, 0)
     return torch.where(scale.isfinite(), byte, 255).to(torch.uint8)
 
 
@@ -147,17 +145,17 @@ def _encode(quotient: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def _tile_axes(rows: int, groups: int, layout: str) -> list[int]:
-    row_axes, group_axes, _ = _TILES[layout]
+    row_axes, group_axes = TILED[layout].row_axes, TILED[layout].group_axes
     return [rows // math.prod(row_axes), *row_axes, groups // math.prod(group_axes), *group_axes]
 
 
 def _tile(scale: torch.Tensor, layout: str) -> torch.Tensor:
     rows, groups = padded(scale.shape[0], scale.shape[1], layout)
-    scale = F.pad(scale, (0, groups - scale.shape[1], 0, rows - scale.shape[0]), value=TILED[layout][2])
-    return scale.reshape(_tile_axes(rows, groups, layout)).permute(_TILES[layout][2]).reshape(rows, groups)
+    scale = F.pad(scale, (0, groups - scale.shape[1], 0, rows - scale.shape[0]), value=TILED[layout].padding)
+    return scale.reshape(_tile_axes(rows, groups, layout)).permute(TILED[layout].order).reshape(rows, groups)
 
 
 def _untile(scale: torch.Tensor, layout: str) -> torch.Tensor:
-    sizes, order = _tile_axes(scale.shape[0], scale.shape[1], layout), _TILES[layout][2]
+    sizes, order = _tile_axes(scale.shape[0], scale.shape[1], layout), TILED[layout].order
     tiles = scale.reshape([sizes[axis] for axis in order])
     return tiles.permute([order.index(axis) for axis in range(len(order))]).reshape(scale.shape)

@@ -1,5 +1,6 @@
 """Turns a row norm and a target into launches and buffers. Nothing here touches a device."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -132,6 +133,8 @@ def _backward_launches(
         """Launch the kernel, and then sum whatever it leaves in parts."""
         arguments = (lanes, problem.norm.weight_offset or None)
         first = grid.launch("row_backward", BackwardTensors(**operands), lanes, arguments, **mode)
+        # Programs that start early crowd onto the free compute units, and these stay to the end.
+        first = dataclasses.replace(first, _early=False)
         left = {name: sums[name] for name, operand in operands.items() if operand.pointer == partial(name)}
         for name, parts in left.items():
             scratch[partial(name)] = floats(parts.values(lanes), problem.tensors["input"])

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from wavenorm._kernels.arguments import Codec, Operand, Steps, Tile
+from wavenorm._kernels.arguments import Codec, Link, Operand, Steps, Tile
 from wavenorm._kernels.channel_arguments import ChannelSteps
 from wavenorm._plan import Launch
 
@@ -35,7 +35,8 @@ def load_kernel(name: str) -> Any:
 
 def compile_options(launch: Launch) -> dict[str, Any]:
     """Return a launch's options. Fused multiply-add is named, since Triton's default will change."""
-    return {"num_warps": launch.num_warps, "enable_fp_fusion": True, **dict(launch._options)}
+    early = {"launch_pdl": True} if launch._link.follows else {}
+    return {"num_warps": launch.num_warps, "enable_fp_fusion": True, **early, **dict(launch._options)}
 
 
 def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tuple[Any, ...]:
@@ -48,7 +49,10 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tupl
             # Where alignment proves nothing, Triton spreads a wave along a tile's last axis, but
             # 3.6 along its first. The tile is transposed to match.
             return value._replace(axis=1 - value.axis)
-        if isinstance(value, Tile | Steps | Codec | ChannelSteps):
+        if isinstance(value, Link) and interpreting():
+            # The interpreter runs one launch at a time, and has no instruction to wait with.
+            return Link()
+        if isinstance(value, Tile | Steps | Codec | ChannelSteps | Link):
             return value
         if isinstance(value, Operand):
             value = value._replace(pointer=tensor_named(value.pointer))
@@ -58,5 +62,5 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tupl
             return tuple(lower(item, constant) for item in value)
         return constexpr(value) if constant else value
 
-    arguments: tuple[Any, ...] = lower((launch._operands, *launch._arguments), False)
+    arguments: tuple[Any, ...] = lower(launch._all_arguments, False)
     return arguments

@@ -44,7 +44,7 @@ class _Launcher:
     def _second(self, tensors: Tensors, stream: int) -> None:
         launch = self._launch
         try:
-            run = direct.bind(self._compiled, launch.grid, (launch._operands, *launch._arguments))
+            run = direct.bind(self._compiled, launch.grid, launch._all_arguments)
             run(tensors, stream)
         except Exception:
             # This Triton's internals differ. Any fault of another kind comes up again here.

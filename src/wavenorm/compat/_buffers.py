@@ -13,7 +13,7 @@ from wavenorm._checks import check_tensor
 from wavenorm._errors import ArgumentError
 from wavenorm._integers import ceil_div
 from wavenorm._plan import dtype_name
-from wavenorm._quant.buffers import padded
+from wavenorm._quant.buffers import group_count, padded
 from wavenorm._quant.formats import CODES
 from wavenorm._routing.call import call
 from wavenorm._routing.family import fill_buffers
@@ -98,7 +98,7 @@ def as_scales(
             f"{name} must be float32, or uint8 or float8_e8m0fnu for e8m0, but is {scale.dtype}"
         )
     leading, rows = tuple(shape[:-1]), math.prod(list(shape[:-1]))
-    groups = 1 if group_size is None else ceil_div(shape[-1], group_size)
+    groups = group_count(shape[-1], group_size)
     dtype, scale = (
         (torch.float32, scale.detach())
         if scale.itemsize > 1

@@ -1,0 +1,18 @@
+"""Lets a plan's next launch start up while this one still runs, on GPUs that can."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _control(INSTRUCTION: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def take_turn(LINK: tl.constexpr) -> None:
+    """Wait until the previous launch is done, and then let the next one start."""
+    if LINK.follows:
+        _control("griddepcontrol.wait; // $0")
+    if LINK.leads:
+        _control("griddepcontrol.launch_dependents; // $0")
