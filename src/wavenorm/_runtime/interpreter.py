@@ -111,6 +111,36 @@ def _patch_language_once_per_launch() -> None:
     interpreter.GridExecutor.__call__ = launch
 
 
+def _remember_types() -> None:
+    """Every operation describes its result's type from scratch, which takes half of what time is left."""
+    core, numpy_dtype = tl.core, interpreter._get_np_dtype
+    new_block, new_tensor = core.block_type.__init__, core.tensor.__init__
+    blocks: dict[object, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    dtypes: dict[str, Any] = {}
+
+    def block_type(self: Any, element_ty: Any, shape: Any) -> None:
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def remembered_dtype(type: Any) -> Any:
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    core.block_type.__init__, core.tensor.__init__ = block_type, tensor
+    interpreter._get_np_dtype = remembered_dtype
+
+
 @functools.cache
 def repair() -> None:
     """Patch the interpreter, once for the process."""
@@ -118,6 +148,7 @@ def repair() -> None:
     _repair_sums()
     _repair_loop_bounds()
     _patch_language_once_per_launch()
+    _remember_types()
     # Every integer sum is otherwise done again in 64 bits, for an assertion that is switched off.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
