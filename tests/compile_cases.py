@@ -5,6 +5,7 @@ It is a script because compiled and interpreted kernels cannot share a process.
 
 import dataclasses
 import json
+import re
 import sys
 
 import torch
@@ -88,6 +89,14 @@ def converts(plan, launch, target):
     return "v_cvt_pk_fp8_f32" in assembly or "cvt.rn.satfinite.e4m3x2.f32" in assembly
 
 
+def waits_first(plan, launch, target):
+    """Return whether a launch that starts early waits for its turn before it touches memory."""
+    if not launch._link.follows:
+        return True
+    before, wait, _ = offline.compile_launch(plan, launch, target).asm["ptx"].partition("griddepcontrol.wait")
+    return bool(wait) and not re.search(r"(ld|st|shared)\.global", before)
+
+
 def resources(target):
     found = {}
     for name, (function, args, kwargs) in CASES.items():
@@ -95,6 +104,7 @@ def resources(target):
         found[name] = [
             dataclasses.asdict(each)
             | {"merges": only_merges(launch), "converts": converts(way, launch, target)}
+            | {"waits_first": waits_first(way, launch, target)}
             for way in filter(None, (plan, plan.backward))
             for launch, each in zip(way.launches, offline.resources(way, target), strict=True)
         ]

@@ -53,3 +53,13 @@ def test_evaluation_is_one_launch(last):
 def test_offsets_are_64_bit_in_every_launch_that_needs_it(batch, long):
     plan = plan_of(Case("batch", (batch, 64, 128, 128)), "sm_90")
     assert {launch._arguments[-1].long_offsets for launch in plan.launches + plan.backward.launches} == {long}
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_no_batch_size_leaves_split_programs_idle(last):
+    for batch in range(1, 80):
+        launches = plan_of(Case("group_silu", (batch, 320, 256, 256), last), "sm_90").launches
+        (programs,) = launches[0].grid
+        # Nearly two for each compute unit at the least, and any further round is mostly full.
+        assert programs >= 1.8 * 132, batch
+        assert programs <= 4 * 132 or -programs % (4 * 132) <= programs / 2, batch

@@ -27,6 +27,7 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
         assert {each["kernel"] for each in kernels} >= {f"{family}_{name}" for name in passes}
         assert kernels[0]["converts"] == (case == NATIVE_FP8.get(target))
         for each in kernels:
+            assert each["waits_first"], (case, each)
             narrow = each["widest_load_bytes"] < ALIGNMENT.get(case, 16) and not each["merges"]
             spills = each["spilled_bytes"] > 0 and not case.startswith("wide")
             if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:

@@ -31,8 +31,9 @@ class Launch:
     _arguments: tuple[Any, ...] = dataclasses.field(repr=False)
     # Further options for Triton's compiler.
     _options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
-    # Whether it may start before the previous launch ends, and whether it does.
+    # Whether it may start before the previous launch ends.
     _early: bool = dataclasses.field(default=True, repr=False)
+    # Which of its neighbours it does overlap on the plan's target.
     _link: Link = dataclasses.field(default=Link(), repr=False)
 
     @property

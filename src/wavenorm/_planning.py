@@ -108,7 +108,7 @@ def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan
             )
     follows = [False, *(target.overlaps and launch._early for launch in launches[1:]), False]
     launches = [
-        dataclasses.replace(launch, _link=Link(*follows[index : index + 2]))
+        dataclasses.replace(launch, _link=Link(follows[index], leads=follows[index + 1]))
         for index, launch in enumerate(launches)
     ]
     return Plan(target.name, None, tuple(launches), _buffers=buffers)

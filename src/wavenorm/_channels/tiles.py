@@ -1,10 +1,13 @@
-"""The tile rules for channel norms: whether programs take whole sets, and if not, how sets are split."""
+"""The tile rules for channel norms: whether programs take whole sets, and if not, how sets are split.
+
+Figures in the comments are multiples of a copy's time, measured on an H100 in bfloat16.
+"""
 
 from typing import NamedTuple
 
 from wavenorm._channels.problem import ChannelProblem
 from wavenorm._integers import ceil_div, pow2, pow2_below, pow4
-from wavenorm._planning import Shape
+from wavenorm._planning import Shape, fill
 from wavenorm._target import MIN_WAVES, Target
 
 _CHUNKS = 4
@@ -16,10 +19,12 @@ _SERIAL_VALUES = 2**15
 # chip doing the same. Smaller programs sum faster: 1.34 against 1.68 for 32 KiB. Larger ones leave
 # fewer sets in the cache at once: 1.17 against 1.41 for 256 KiB.
 _CACHED_BYTES = {128: 64 * 1024, 256: 192 * 1024, _MAX_THREADS: 1024 * 1024}
-# Tiles are sized for this many in each thread. With twice as many, half the programs run at once.
+# The registers that a thread may use. Spilling a few costs less than running half as many programs.
 REGISTERS = 128
 # A split stores twelve bytes for each row. This keeps them under 5% of what it reads.
 _MIN_SPLIT_WIDTH = 128
+# A program that takes fewer columns than this ends so soon that an idle last round costs little.
+_SHORT_WIDTH = 1024
 # The partial results of a channel that one merging tile holds.
 _MAX_PARTIALS = 2048
 _MERGED_VALUES = 4096
@@ -74,7 +79,8 @@ def _filling_tiling(problem: ChannelProblem, tiling: Tiling, across: int, target
         # Fewer rows leave less of the last turn idle: 1.22 against 1.39 for 20 members.
         sized = _whole_candidate(problem, sized.shape.threads // 2, across, target)
     # Programs this long must not leave the chip idle in their last round.
-    resident = target.compute_units * max(target.registers // (REGISTERS * threads), 1)
+    programs = _count_programs(problem, sized)
+    resident = target.compute_units * max(target.registers // (REGISTERS * sized.shape.threads), 1)
     return None if threads == _MAX_THREADS and -programs % resident > programs / 8 else sized
 
 
@@ -93,26 +99,30 @@ def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
 
 
 def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
-    """Split every row between looping programs that all run at once."""
+    """Split every row between looping programs that fill the chip."""
     shape = _streaming_shape(problem, target)
     pieces = problem.samples.size * ceil_div(problem.rows.size, shape.rows)
     # Only accesses of four bytes or more can be loaded ahead.
     pipelined = target.async_copy and problem.run * problem.itemsize >= 4
-    # An interleaved program ends with a sum for each of many rows, so few programs are better:
-    # 1.67 with two to a compute unit and 1.80 with four, for 13 MB.
-    per_unit = 2 if pipelined and problem.interleaved else 4
-    if per_unit * target.compute_units % pieces and (per_unit - 1) * target.compute_units % pieces == 0:
-        # One fewer gives every compute unit the same number.
-        per_unit = max(per_unit - 1, 2)
+    units = target.compute_units
+    # An interleaved program ends with a sum for each of many rows, so few programs are better if
+    # they share the chip evenly: 1.67 with two to a compute unit and 1.80 with four, for 13 MB.
+    few = pipelined and problem.interleaved and 2 * units % pieces <= 2 * units / 10
+    if few:
+        splits = 2 * units // pieces
+    elif pieces <= 4 * units:
+        # Three to a compute unit may divide evenly where four do not.
+        splits = (3 if 4 * units % pieces and not 3 * units % pieces else 4) * units // pieces
+    else:
+        splits = min(fill(4 * units, pieces), problem.width // _SHORT_WIDTH)
     splits = min(
-        per_unit * target.compute_units // pieces,
-        problem.width // max(shape.columns, _MIN_SPLIT_WIDTH),
-        _MAX_PARTIALS // problem.spread,
+        splits, problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), _MAX_PARTIALS // problem.spread
     )
+
+    # Few programs need a deeper pipeline to have as many bytes in flight.
     tile_bytes = shape.rows * shape.columns * problem.bytes_read
-    deep = problem.interleaved and pieces <= 2 * target.compute_units and tile_bytes <= 8 * 1024
-    ahead = min(2 + deep, target.shared_bytes // 3 // tile_bytes) if pipelined else 0
-    return Tiling(shape, max(splits, 1), stages=ahead + 1)
+    ahead = min(3 if few and tile_bytes <= 8 * 1024 else 2, target.shared_bytes // 3 // tile_bytes)
+    return Tiling(shape, max(splits, 1), stages=ahead + 1 if pipelined else 1)
 
 
 def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:

@@ -146,7 +146,9 @@ def _sum_partials(
     split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
     pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 2)
     mask = rows.activations.mask & (split < space.width)
-    return _row_sums((tl.load(pointers, mask, other=0.0), tl.load(pointers + 1, mask, other=0.0)), 1.0, TILE)
+    return [
+        tl.sum(tl.load(each, mask, other=0.0), TILE.axis, keep_dims=True) for each in (pointers, pointers + 1)
+    ]
 
 
 @triton.jit
@@ -205,6 +207,7 @@ def _write(
     """Store a tile of `grad_input`. Return a block that adds up to its sum."""
     gaps, grad_zs = terms
     drift, stretch = means
+    # The module's formula, as a line in the gap, takes two multiply-adds.
     level = -drift * line.rstd
     tilt = -stretch * line.rstd * line.rstd
     inside: tl.tuple = ()

@@ -34,7 +34,7 @@ def to_e8m0(amax: tl.tensor, qmax: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _small_float(value: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
-    """Round a value that is in range to a small float, where the GPU has no instruction for that."""
+    """Round a value that is in range to a small float, in software. The code is the result's low byte."""
     LOWEST: tl.constexpr = 128 - CODEC.exponent_bias
     STEP: tl.constexpr = 1 << CODEC.mantissa
     magnitude = tl.abs(value)

@@ -28,8 +28,13 @@ def round_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _sigmoid(z: tl.tensor) -> tl.tensor:
     # `tl.exp` spends more instructions on subnormal results, which the sum would lose anyway.
+    return 1 / (1 + tl.exp2(z * -_LOG2_E))
+
+
+@triton.jit
+def _quick_sigmoid(z: tl.tensor) -> tl.tensor:
+    """Save the three instructions with which a division guards its range, for two units in the last place."""
     root = tl.rsqrt(1 + tl.exp2(z * -_LOG2_E))
-    # A division would take three more to guard its range.
     return root * root
 
 
@@ -43,13 +48,13 @@ def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "leaky_relu":
         z = tl.where(z > 0, z, z * _LEAKY_SLOPE)
     elif NAME == "silu":
-        z = z * _sigmoid(z)
+        z = z * _quick_sigmoid(z)
     elif NAME == "sigmoid":
         z = _sigmoid(z)
     elif NAME == "gelu":
         z = 0.5 * z * (1 + tl.erf(z * _SQRT_HALF))
     elif NAME == "gelu_tanh":
-        z = z * _sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        z = z * _quick_sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
     return z
 
 
@@ -63,7 +68,7 @@ def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.t
     elif NAME == "leaky_relu":
         grad = tl.where(z > 0, grad, grad * _LEAKY_SLOPE)
     elif NAME == "silu":
-        s = _sigmoid(z)
+        s = _quick_sigmoid(z)
         grad *= s
         grad += grad * (z - z * s)
     elif NAME == "sigmoid":
@@ -73,6 +78,6 @@ def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.t
         density = _NORMAL_DENSITY_AT_ZERO * tl.exp(-0.5 * z * z)
         grad *= 0.5 * (1 + tl.erf(z * _SQRT_HALF)) + z * density
     elif NAME == "gelu_tanh":
-        s = _sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        s = _quick_sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
         grad *= s + z * s * (1 - s) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z)
     return grad
