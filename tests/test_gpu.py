@@ -134,3 +134,13 @@ def test_compute_sanitizer_finds_nothing(family, tool, monkeypatch):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert "ran every case" in result.stdout
+
+
+@pytest.mark.parametrize("width", [2, 13, 16])
+def test_every_thread_on_a_row_finds_the_same_statistics(width):
+    # Equal values then give equal outputs, to the last bit.
+    input = randn(4096, width)
+    input[:, -1] = input[:, 0]
+    for norm in (wn.rms_norm, wn.layer_norm):
+        output = norm(torch.stack([input, input], -1)[..., 0], width)
+        assert torch.equal(output[:, 0], output[:, -1])

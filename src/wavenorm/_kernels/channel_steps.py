@@ -8,7 +8,7 @@ import triton.language as tl
 from wavenorm._kernels.access import load_statistic
 from wavenorm._kernels.arguments import Operand
 from wavenorm._kernels.channel_arguments import ChannelSpace
-from wavenorm._kernels.tiling import Span, column_spans, multiple, widen
+from wavenorm._kernels.tiling import Span, column_spans, multiple, rounded, widen
 
 
 class Program(NamedTuple):
@@ -95,7 +95,7 @@ def columns_of(space: ChannelSpace, program: Program, step: tl.tensor, TILE: tl.
 def set_sum(value: tl.tensor, STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Give each row the sum of a value over the rows of its set."""
     if STEPS.slots > 1:
-        by_set = tl.reshape(value, (TILE.rows // STEPS.slots, STEPS.slots))
+        by_set = tl.reshape(rounded(value), (TILE.rows // STEPS.slots, STEPS.slots))
         value = tl.reshape(tl.broadcast_to(tl.sum(by_set, 1, keep_dims=True), by_set.shape), value.shape)
     return value
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.tiling import block_of, chunk_sum, row_sum
+from wavenorm._kernels.tiling import block_of, chunk_sum, rounded, row_sum
 
 
 class Moments(NamedTuple):
@@ -28,7 +28,9 @@ def tile_moments(
     else:
         mean = 0.0
         centred = values
-    return Moments(mean, row_sum([value * value for value in centred], TILE))
+    # The compiler sees through `rounded` for a square, which is never a negative zero.
+    squares = [tl.fma(value, value, 0.0) if TILE.chunks == 1 else value * value for value in centred]
+    return Moments(mean, row_sum(squares, TILE))
 
 
 @triton.jit
@@ -49,7 +51,9 @@ def merge_two(
 @triton.jit
 def merge_columns(parts: Moments, counts: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> Moments:
     """Merge the centred moments along each row of a block. `count` is the sum of `counts`."""
-    mean = tl.div_rn(tl.sum(parts.mean * counts, TILE.axis, keep_dims=True), tl.cast(count, tl.float32))
+    mean = tl.div_rn(
+        tl.sum(rounded(parts.mean * counts), TILE.axis, keep_dims=True), tl.cast(count, tl.float32)
+    )
     squares = parts.squares + counts * (parts.mean - mean) * (parts.mean - mean)
     return Moments(mean, tl.sum(squares, TILE.axis, keep_dims=True))
 

@@ -126,9 +126,18 @@ def column_spans(space: tl.tuple, program: tl.tuple, first: tl.tensor, TILE: tl.
 
 
 @triton.jit
+def rounded(product: tl.tensor) -> tl.tensor:
+    """Finish a product before threads exchange it for a sum.
+
+    Each thread would otherwise fuse its own product into the first addition, and their totals would differ.
+    """
+    return product + 0.0
+
+
+@triton.jit
 def chunk_sum(chunks: tl.tuple) -> tl.tensor:
     """Add a tile's chunks elementwise."""
-    total = chunks[0]
+    total = chunks[0] if len(chunks) > 1 else rounded(chunks[0])
     for chunk in tl.static_range(1, len(chunks)):
         total += chunks[chunk]
     return total
