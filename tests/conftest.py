@@ -68,6 +68,16 @@ def _split(request, monkeypatch):
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """A list that gets an entry for each pass that the kernels run."""
+    from wavenorm._runtime.launch import Executable
+
+    made, run = [], Executable.run
+    monkeypatch.setattr(Executable, "run", lambda self, tensors: made.append(self) or run(self, tensors))
+    return made
+
+
+@pytest.fixture
 def room():
     if torch.cuda.mem_get_info()[0] < 30e9:
         pytest.skip("needs 30 GB of free GPU memory")

@@ -11,6 +11,8 @@ import torch
 
 import wavenorm as wn
 from wavenorm._accuracy import compare
+from wavenorm._rewrite.backend import rewrite_module
+from wavenorm._rewrite.profit import BackendPolicy
 from wavenorm._routing import autograd, call, executables
 
 ROOT = Path(__file__).parent.parent
@@ -84,3 +86,18 @@ def run_python(*arguments, without=(), cwd=None, **environment):
     result = subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def rewritten(function, **options):
+    """Compile with every legal rewrite and no Inductor. Return that, and a list that gets the decisions."""
+    decisions = []
+
+    def backend(graph, inputs):
+        found = rewrite_module(graph, BackendPolicy(always=True))
+        # This may make Dynamo start again, with symbolic numbers fixed.
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        decisions.extend(found)
+        return compiled
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True, **options), decisions

@@ -3,10 +3,13 @@
 from wavenorm import nn
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._explain import plan
+from wavenorm._patch.model import patch, unpatch
 from wavenorm._plan import Plan
 from wavenorm._quant.formats import MXFP4, MXFP8, Quant, fp8_dtype
 from wavenorm._quant.functional import layer_norm_quant, quantize, rms_norm_quant
 from wavenorm._quant.quantized import Quantized
+from wavenorm._rewrite.backend import backend
+from wavenorm._rewrite.explain import explain
 from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __version__ = "0.1.0"
@@ -19,17 +22,21 @@ __all__ = [
     "Quantized",
     "add_layer_norm",
     "add_rms_norm",
+    "backend",
     "batch_norm",
+    "explain",
     "fp8_dtype",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "layer_norm_quant",
     "nn",
+    "patch",
     "plan",
     "quantize",
     "rms_norm",
     "rms_norm_quant",
+    "unpatch",
 ]
 
 # Pickles store a class's path, so it must be the public one.

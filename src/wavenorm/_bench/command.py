@@ -9,11 +9,13 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from wavenorm._bench import contenders, report, run
+from wavenorm._bench import contenders, report, run, steps
 from wavenorm._bench.cases import OPS, Case
+from wavenorm._bench.models import WORKLOADS
 from wavenorm._bench.suites import SUITES, cases_for
 from wavenorm._errors import ArgumentError
 from wavenorm._plan import dtype_name
@@ -24,6 +26,8 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in KERNEL_DTYPES}
 # The interpreter takes about a second for this many values.
 _INTERPRETED_ELEMENTS = 2**16
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+# The results, the text to print, and their fields in the JSON document.
+_Outcome = tuple[list[Any], list[str], dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="quick (the default), full, a sweep of widths, or the norms of two image models",
     )
     add("--op", choices=OPS, metavar="OP", help=f"measure only this op ({ops})")
+    models = "; ".join(f"{name}: {each.description}" for name, each in WORKLOADS.items())
+    add(
+        "--model",
+        choices=(*WORKLOADS, "all"),
+        action="append",
+        metavar="MODEL",
+        help=f"time a whole model with patch and the backend; may be repeated ({models}; all)",
+    )
     add("--shape", type=_shape, action="append", help="your own input, such as 4096x5120; may be repeated")
     add("--channels-last", action="store_true", help="lay an image's --shape out channels-last")
     add("--dtype", choices=_DTYPES, default="bfloat16", help="the dtype of every tensor (default: bfloat16)")
@@ -66,6 +78,18 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     else:
         cases = cases_for(options.op, options.suite) if options.op else list(SUITES[options.suite])
     return [dataclasses.replace(case, dtype=_DTYPES[options.dtype]) for case in cases]
+
+
+def _models(options: argparse.Namespace) -> list[str]:
+    """Return the models to run. "all" means those whose packages are installed."""
+    if options.op or options.shape or options.peers is not None or options.suite != "quick":
+        raise ArgumentError("--model takes none of --suite, --op, --shape and --peers")
+    present = [name for name, each in WORKLOADS.items() if importlib.util.find_spec(each.package)]
+    names = (present or list(WORKLOADS)) if "all" in options.model else list(dict.fromkeys(options.model))
+    for name in names:
+        if name not in present:
+            raise ArgumentError(f"--model {name} needs {WORKLOADS[name].package}, which is not installed")
+    return names
 
 
 def _check_setup(options: argparse.Namespace) -> None:
@@ -100,13 +124,12 @@ def _announce(case: str, step: str) -> None:
 def main(options: argparse.Namespace) -> int:
     """Run the command. Return 1 if wavenorm gave a wrong answer, and otherwise 0."""
     cases = _cases(options)
+    models = _models(options) if options.model else []
     _check_setup(options)
     timed = torch.cuda.is_available() and not interpreting()
     if not timed:
         os.environ["TRITON_INTERPRET"] = "1"
-        cases = [case.shrunk(_INTERPRETED_ELEMENTS) for case in cases]
     device = torch.device("cuda" if timed else "cpu")
-    peers = list(filter(contenders.installed, contenders.PEERS)) if options.peers is None else options.peers
     environment = run.environment(device)
     print(
         ", ".join(value if name == "device" else f"{name} {value}" for name, value in environment.items()),
@@ -114,8 +137,39 @@ def main(options: argparse.Namespace) -> int:
     )
 
     torch.manual_seed(0)
+    results, sections, fields = (
+        _run_models(models, options, device) if models else _run_cases(cases, options, device)
+    )
+    _announce("", "")
+    if not timed:
+        sections.append(
+            "Nothing was timed or plotted: without a GPU, the kernels ran on small shapes in the interpreter."
+        )
+    for section in filter(None, sections):
+        print(f"\n{section}")
+    if options.json is not None:
+        document = {
+            "version": 1,
+            "environment": environment,
+            "timed": timed,
+            "cases": [],
+            "host": {},
+            **fields,
+        }
+        options.json.write_text(json.dumps(document, indent=2) + "\n")
+    if options.plot is not None and timed:
+        draw = report.plot_models if models else report.plot
+        draw(results, f"{environment['device']}, {options.dtype}", options.plot)
+    return int(any(result.faults for result in results))
+
+
+def _run_cases(cases: list[Case], options: argparse.Namespace, device: torch.device) -> _Outcome:
+    timed = device.type == "cuda"
+    peers = list(filter(contenders.installed, contenders.PEERS)) if options.peers is None else options.peers
     results = []
-    for number, case in enumerate(cases, 1):
+    for number, case in enumerate(
+        cases if timed else [each.shrunk(_INTERPRETED_ELEMENTS) for each in cases], 1
+    ):
         announce = functools.partial(_announce, f"[{number}/{len(cases)}] {case}")
         announce("check")
         result = run.check(case, device)
@@ -123,28 +177,18 @@ def main(options: argparse.Namespace) -> int:
             run.add_times(result, case, peers, device, announce)
         results.append(result)
     host = run.host_times(device) if timed and not (options.op or options.shape) else {}
-    _announce("", "")
-
     sections = [
         report.times(results) if timed else report.checks(results),
-        *([report.host(host)] if host else []),
+        report.host(host) if host else "",
+        "\n".join(report.problems(results)),
     ]
-    if not timed:
-        sections.append(
-            "Nothing was timed or plotted: without a GPU, the kernels ran on small shapes in the interpreter."
-        )
-    for section in filter(None, [*sections, "\n".join(report.problems(results))]):
-        print(f"\n{section}")
-    if options.json is not None:
-        cases_run = [dataclasses.asdict(result) for result in results]
-        document = {
-            "version": 1,
-            "environment": environment,
-            "timed": timed,
-            "cases": cases_run,
-            "host": host,
-        }
-        options.json.write_text(json.dumps(document, indent=2) + "\n")
-    if options.plot is not None and timed:
-        report.plot(results, f"{environment['device']}, {options.dtype}", options.plot)
-    return int(any(result.faults for result in results))
+    return results, sections, {"cases": list(map(dataclasses.asdict, results)), "host": host}
+
+
+def _run_models(names: list[str], options: argparse.Namespace, device: torch.device) -> _Outcome:
+    results = []
+    for number, name in enumerate(names, 1):
+        announce = functools.partial(_announce, f"[{number}/{len(names)}] {name}")
+        announce("check")
+        results.append(steps.measure(name, device, _DTYPES[options.dtype], announce))
+    return results, [report.models(results)], {"models": list(map(dataclasses.asdict, results))}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wavenorm._bench.contenders import CONTENDERS
 from wavenorm._bench.run import Result
+from wavenorm._bench.steps import WAYS, ModelResult
 
 _COLOURS = dict(
     zip(CONTENDERS, ("#0b62d6", "#8c8c8c", "#e08a1e", "#2f9e62", "#a05cc4", "#c94a4a"), strict=True)
@@ -56,6 +57,27 @@ def host(measured: Mapping[str, Mapping[str, float]]) -> str:
     return _table(rows)
 
 
+def models(results: Sequence[ModelResult]) -> str:
+    """Tabulate whole models."""
+    rows: list[tuple[str, ...]] = [
+        ("model", *WAYS, "patch over eager", "backend over compile", "peak GB, in that order")
+    ]
+    for each in results:
+        if each.ms:
+            gains = (f"{each.ms[old] / each.ms[new]:.2f}x" for old, new in (WAYS[:2], WAYS[2:]))
+            peaks = " / ".join(f"{each.peak_bytes[way] / 1e9:.2f}" for way in WAYS)
+            rows.append((each.model, *(f"{each.ms[way]:.1f}" for way in WAYS), *gains, peaks))
+    checked = [
+        ("model", "against float32"),
+        *((each.model, "WRONG" if each.faults else "ok") for each in results),
+    ]
+    faults = [f"{each.model}: {fault}" for each in results for fault in each.faults]
+    table = (
+        f"Milliseconds for a step. Lower is better.\n\n{_table(rows)}" if len(rows) > 1 else _table(checked)
+    )
+    return "\n".join([table, *faults])
+
+
 def problems(results: Sequence[Result]) -> list[str]:
     """Explain each wrong answer and each peer that failed."""
     lines = [f"{result.case}: {fault}" for result in results for fault in result.faults]
@@ -85,5 +107,26 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     panels[0].set_yticks(range(len(timed)), [result.case for result in timed])
     panels[0].invert_yaxis()
     figure.legend(loc="outside lower center", ncols=len(CONTENDERS), frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def plot_models(results: Sequence[ModelResult], title: str, path: Path) -> None:
+    """Draw each way's speed over eager's, for each timed model."""
+    from matplotlib.figure import Figure
+
+    timed = [result for result in results if result.ms]
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panel = figure.subplots()
+    labels = ("eager", "wn.patch", "torch.compile", 'torch.compile, backend="wavenorm"')
+    colours = (_COLOURS["eager"], "#74aef7", _COLOURS["compile"], _COLOURS["wavenorm"])
+    for index, (way, label, colour) in enumerate(zip(WAYS, labels, colours, strict=True)):
+        places = [row + 0.21 * (index - 1.5) for row in range(len(timed))]
+        speeds = [result.ms["eager"] / result.ms[way] for result in timed]
+        panel.bar_label(panel.bar(places, speeds, 0.2, color=colour, label=label), fmt="%.2f", fontsize=7)
+    panel.set_xticks(range(len(timed)), [result.model for result in timed])
+    panel.set_ylabel("speed over eager (higher is better)")
+    panel.margins(y=0.1)
+    figure.legend(loc="outside lower center", ncols=len(WAYS), frameon=False)
     figure.suptitle(title)
     figure.savefig(path, dpi=110)

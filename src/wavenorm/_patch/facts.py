@@ -1,0 +1,49 @@
+"""What a proof may know about an argument or an attribute. A change to any of it needs another proof."""
+
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as modules
+
+from wavenorm._layout import Spec
+
+TENSORS = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Opaque(NamedTuple):
+    """A value that might change without a proof noticing."""
+
+    kind: type
+
+
+class Child(NamedTuple):
+    """A module inside a norm, and whether calling it does more than its class's `forward`."""
+
+    kind: type
+    hooked: bool
+
+
+def fact(value: Any) -> Any:
+    """Describe a value. A tensor becomes the fields of a `Spec` after its class, in a bare tuple."""
+    kind = type(value)
+    if kind in TENSORS:
+        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device
+    if kind in _PLAIN or kind is types.BuiltinFunctionType:
+        return value
+    if kind in (tuple, list, torch.Size) and all(type(item) in _PLAIN for item in value):
+        return tuple(value)
+    if kind is types.FunctionType and value.__closure__ is None:
+        return value
+    if isinstance(value, torch.nn.Module):
+        hooks = (getattr(value, name) or getattr(modules, f"_global{name}") for name in _HOOKS)
+        return Child(kind, any(hooks) or "forward" in vars(value))
+    return Opaque(kind)
+
+
+def as_spec(described: Any) -> Spec | None:
+    """Return the tensor that a fact describes, if it does."""
+    is_tensor = type(described) is tuple and described[:1] == (torch.Tensor,)
+    return Spec(*described[1:]) if is_tensor else None

@@ -1,0 +1,140 @@
+"""`patch` and `unpatch`, and the report."""
+
+import dataclasses
+import itertools
+
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils import _pytree as pytree
+
+from wavenorm._module import FusedModule
+from wavenorm._patch.likely import likely_calls
+from wavenorm._patch.proof import Proof
+from wavenorm._patch.replaced import REASON, original_class, subclass
+
+_TORCH_NORMS = tuple(f"torch.nn.modules.{name}" for name in ("normalization", "batchnorm", "instancenorm"))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PatchReport:
+    """The model's norms. It stays live: each norm counts by its latest call."""
+
+    _modules: dict[str, torch.nn.Module]
+    _refused: dict[str, str]
+
+    @property
+    def patched(self) -> list[str]:
+        """The names of the modules that have a proof."""
+        return [name for name in self._modules if self._reason(name) is None]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The modules that look like norms but run their own `forward`, and why."""
+        return {name: reason for name in self._modules if (reason := self._reason(name)) is not None}
+
+    def _reason(self, name: str) -> str | None:
+        attributes = vars(self._modules[name])
+        if name not in self._refused and "forward" in attributes and not _calls_class(attributes):
+            return "something has replaced its forward"
+        return self._refused.get(name) or attributes.get(REASON, "it was unpatched")
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self.patched)} norms patched, {len(self.skipped)} skipped"]
+        return "\n".join([*lines, *(f"  {name}: {reason}" for name, reason in self.skipped.items())])
+
+
+def patch(model: torch.nn.Module, *, preserve_format: bool = True) -> PatchReport:
+    """Make a model's norm modules run wavenorm's kernels, in place.
+
+    A module is replaced only for calls where a trace proves that it computes the same. Other calls run
+    its own `forward`.
+
+    Args:
+        model: Any module, on any device.
+        preserve_format: Whether BatchNorm, GroupNorm and InstanceNorm keep a channels-last input's
+            format. If not, their outputs have the original's strides, as all others do.
+    """
+    _check_model(model)
+    if not isinstance(preserve_format, bool):
+        raise TypeError(f"preserve_format must be a bool, but got {preserve_format!r}")
+    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    modules: dict[str, torch.nn.Module] = {}
+    refused: dict[str, str] = {}
+    norms: set[torch.nn.Module] = set()
+    # Children come first, since a module that holds a norm is its parent and not a norm itself.
+    for name, module in reversed(list(model.named_modules())):
+        if not _may_be_norm(module, norms):
+            continue
+        if (reason := _refusal(module)) is not None:
+            refused[name] = reason
+        else:
+            patched = subclass(original_class(module), preserve_format)
+            if (proof := _likely_proof(module, patched, like)) is None:
+                continue
+            module.__class__ = patched
+            vars(module)[REASON] = proof.reason
+        modules[name] = module
+        norms.add(module)
+    return PatchReport(dict(reversed(modules.items())), refused)
+
+
+def unpatch(model: torch.nn.Module) -> None:
+    """Undo `patch`, in place."""
+    _check_model(model)
+    for module in model.modules():
+        if (original := original_class(module)) is not type(module):
+            module.__class__ = original
+            vars(module).pop(REASON, None)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+
+
+def _is_named_norm(module: torch.nn.Module) -> bool:
+    """A name proves nothing, but it earns a module a place in the report and a trace of its real calls."""
+    return "norm" in type(module).__name__.lower()
+
+
+def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
+    home = getattr(original_class(module).forward, "__module__", None) or ""
+    if isinstance(module, FusedModule) or (home.startswith("torch.") and home not in _TORCH_NORMS):
+        return False
+    for child in module.children():
+        if next(itertools.chain(child.parameters(), child.buffers()), None) is not None:
+            return False
+    return norms.isdisjoint(module.modules())
+
+
+def _refusal(module: torch.nn.Module) -> str | None:
+    """Return why no trace could be trusted, for a module that would otherwise be tried."""
+    if isinstance(module, torch.nn.SyncBatchNorm):
+        return "what it computes depends on the process group"
+    if isinstance(module, LazyModuleMixin) and _is_named_norm(module):
+        return "it is lazy; patch the model after its first call"
+    return None
+
+
+def _calls_class(attributes: dict[str, object]) -> bool:
+    """Return whether an instance's own `forward` wraps the patched one, as accelerate's hooks do."""
+    inner = getattr(attributes["forward"], "__wrapped__", None)
+    return getattr(inner, "__func__", None) is getattr(type(getattr(inner, "__self__", None)), "forward", 0)
+
+
+def _likely_proof(module: torch.nn.Module, patched: type, like: torch.Tensor) -> Proof | None:
+    """Return a proof for a likely call, or else the most telling refusal, or None if this is no norm."""
+    refusals = []
+    for arguments in likely_calls(module, like.dtype, like.device):
+        proof, _ = vars(patched)["_wavenorm_proofs"].find(module, arguments)
+        if proof.reason is None:
+            return proof
+        refusals.append(proof)
+        if not (proof.reduces or proof.raised or _is_named_norm(module)):
+            return None
+    measuring = [proof for proof in refusals if proof.reduces]
+    telling = min(measuring or refusals, key=lambda proof: proof.raised)
+    return telling if measuring or _is_named_norm(module) else None
+
+
+pytree.register_dataclass(PatchReport, serialized_type_name="wavenorm.PatchReport")

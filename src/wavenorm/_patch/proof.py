@@ -1,0 +1,178 @@
+"""A proof that one kind of call to a module is one wavenorm call, or the reason that there is none."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from wavenorm._layout import memory_order
+from wavenorm._patch.facts import as_spec, fact
+from wavenorm._patch.trace import Trace, Untraceable
+from wavenorm._rewrite.calls import activation, is_cast, is_view, parse, value
+from wavenorm._rewrite.decide import rewrite
+from wavenorm._rewrite.match import Match
+from wavenorm._rewrite.profit import is_channels_last
+from wavenorm._runtime import dispatch
+
+# Steps that the kernels lack, but that a norm module may end with. They run as they did.
+_TRAILING = ("dropout", "hardswish", "hardtanh", "leaky_relu", "mish", "elu", "selu", "tanh")
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    """The outcome of one trace. It holds while the module's attributes are as they were."""
+
+    # Why the module's own `forward` must run, or None.
+    reason: str | None
+    # Whether the module reduces anything, as a norm does.
+    reduces: bool
+    # Whether the call itself was at fault, as one of the wrong shape is.
+    raised: bool
+    arguments: Sequence[Any]
+    # The sizes that are written into `replacement`, or None if it suits these arguments alone.
+    sizes: frozenset[int] | None
+    # It takes the module, the arguments, and what `attributes` returns.
+    replacement: Callable[..., Any] | None
+    # Why no kernel runs on the arguments' device, and the device's type.
+    absence: tuple[str, str] | None
+    _read: Callable[[torch.nn.Module], tuple[Any, ...]]
+    _facts: list[Any]
+    _missing: Sequence[str]
+
+    def attributes(self, module: torch.nn.Module) -> tuple[Any, ...] | None:
+        """Return the attributes that the trace read, or None if the proof does not hold for this module."""
+        try:
+            values = self._read(module)
+        except AttributeError:
+            return None
+        holds = list(map(fact, values)) == self._facts
+        return None if not holds or (self._missing and _has_any(module, self._missing)) else values
+
+    def covers(self, arguments: Sequence[Any]) -> bool:
+        """Return whether arguments differ from the traced ones only in sizes that cannot matter."""
+        if self.sizes is None or len(arguments) != len(self.arguments):
+            return False
+        for ours, theirs in zip(self.arguments, arguments, strict=True):
+            if _outline(ours, self.sizes, ours) != _outline(theirs, self.sizes, ours):
+                return False
+        return True
+
+
+def prove(
+    forward: Callable[..., Any],
+    module: torch.nn.Module,
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    preserve_format: bool,
+) -> Proof:
+    """Trace a call, given facts about its arguments, and rewrite the trace."""
+    trace, policy = Trace(), _Policy(preserve_format)
+    reason: str | None = None
+    raised = False
+    try:
+        trace.run(forward, module, arguments, names)
+        reason = _rewrite(trace.graph, policy)
+    except Untraceable as error:
+        reason = str(error)
+    except Exception as error:
+        trace.sized = raised = True
+        reason = f"tracing it raises {type(error).__name__}: {error}".splitlines()[0]
+
+    sizes: frozenset[int] | None = None if trace.sized else frozenset()
+    replacement = absence = None
+    if reason is None:
+        (match,) = policy.matches
+        if sizes is not None:
+            sizes = frozenset(match.shape[axis] for axis in (match.axes if match.is_row else (1,)))
+        device = value(match.input).device.type
+        absence = (why, device) if (why := dispatch.unsupported_device(device)) else None
+        replacement = _as_function(trace.graph)
+    facts = list(trace.read.values())
+    read = _reader(list(trace.read))
+    return Proof(
+        reason, trace.reduces, raised, arguments, sizes, replacement, absence, read, facts, [*trace.missing]
+    )
+
+
+@dataclasses.dataclass
+class _Policy:
+    preserve_format: bool
+    matches: list[Match] = dataclasses.field(default_factory=list)
+
+    def adapt(self, match: Match) -> Match:
+        if self.preserve_format and not match.is_row and is_channels_last(value(match.input)):
+            later = _descendants(match.result)
+            # A 3-D input with dense channels is a transposed sequence, which has no channels-last format.
+            if len(match.shape) > 3 and not any(is_view(node) and not is_cast(node) for node in later):
+                return match.plus(memory_format=torch.preserve_format)
+        return match
+
+    def approve(self, match: Match) -> str:
+        self.matches.append(match)
+        return "the trace proves it"
+
+
+def _rewrite(graph: Graph, policy: _Policy) -> str | None:
+    """Rewrite a trace. Return why it is more or less than one norm, or None."""
+    before = set(graph.nodes)
+    given = [each for node in graph.find_nodes(op="placeholder") if (each := value(node)) is not None]
+    if reason := dispatch.unsupported_dtype([each.dtype for each in given if each.is_floating_point()]):
+        return reason
+    decisions = rewrite(graph, policy)
+    if declined := [decision.reason for decision in decisions if not decision.fused]:
+        return declined[0]
+    if len(decisions) != 1:
+        return "it holds several norms" if decisions else "it does not normalize"
+    (match,) = policy.matches
+    if match.has("quant"):
+        return "it also quantizes"
+    source = match.input
+    while is_view(source):
+        source = parse(source).input
+    call = next(user for user in match.input.users if user not in before and user.op == "call_function")
+    around = [source, *(node for node in _descendants(call) if node in before)]
+    for node in around:
+        if node.op.startswith("call") and not (
+            is_view(node) or activation(node) or parse(node).name in _TRAILING
+        ):
+            return f"its {parse(node).name} is not one of the kernels' steps"
+    return None
+
+
+def _descendants(node: Node) -> list[Node]:
+    return [each for user in node.users for each in (user, *_descendants(user))]
+
+
+def _as_function(graph: Graph) -> Callable[..., Any]:
+    code = graph.python_code("module")
+    namespace = dict(code.globals)
+    exec(code.src, namespace)
+    return functools.partial(namespace["forward"], None)
+
+
+def _reader(paths: Sequence[str]) -> Callable[[torch.nn.Module], tuple[Any, ...]]:
+    if len(paths) > 1:
+        return operator.attrgetter(*paths)
+    getters = [operator.attrgetter(path) for path in paths]
+    return lambda module: tuple(getter(module) for getter in getters)
+
+
+def _has_any(module: torch.nn.Module, paths: Sequence[str]) -> bool:
+    parts = (path.rpartition(".") for path in paths)
+    return any(
+        hasattr(operator.attrgetter(owner)(module) if owner else module, name) for owner, _, name in parts
+    )
+
+
+def _outline(described: Any, sizes: frozenset[int], traced: Any) -> Any:
+    """Keep of a tensor what decides broadcasting and an output's strides, and the sizes that are fixed."""
+    spec, like = as_spec(described), as_spec(traced)
+    if spec is None or like is None or len(spec.shape) != len(like.shape):
+        return described
+    shape = [size if old in sizes else min(size, 2) for size, old in zip(spec.shape, like.shape, strict=True)]
+    broadcast = [stride == 0 for stride in spec.strides]
+    return shape, broadcast, memory_order(spec, torch.preserve_format), spec.dtype, spec.device

@@ -1,0 +1,112 @@
+"""The subclass that a patched module belongs to, whose `forward` looks for a proof.
+
+A subclass, unlike a function on the instance, survives copies, pickles and DataParallel's replicas.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import _C
+
+from wavenorm._patch.facts import fact
+from wavenorm._patch.proof import Proof, prove
+from wavenorm._runtime import dispatch
+
+# Where a module keeps why its last call ran its own `forward`, or None.
+REASON = "_wavenorm_reason"
+_CACHE_SIZE = 8192
+
+
+class Proofs:
+    """The proofs for one class, by call."""
+
+    def __init__(self, original: Any, preserve_format: bool) -> None:
+        self.original = original
+        self._preserve_format = preserve_format
+        self._by_call: dict[tuple[Any, ...], list[Proof]] = {}
+        self._general: dict[tuple[Any, ...], list[Proof]] = {}
+
+    def find(
+        self, module: torch.nn.Module, arguments: tuple[Any, ...], names: Sequence[str] = ()
+    ) -> tuple[Proof, tuple[Any, ...]]:
+        """Return the proof for a call, given facts about its arguments, and the attributes that it takes."""
+        autocast = _C._is_any_autocast_enabled() and _autocast_state()
+        setting = original_class(module), self.original.forward, names, _C.is_grad_enabled(), autocast
+        for proof in self._by_call.get((setting, arguments), ()):
+            if (attributes := proof.attributes(module)) is not None:
+                return proof, attributes
+
+        if len(self._by_call) >= _CACHE_SIZE:
+            self._by_call.clear()
+            self._general.clear()
+        general = self._general.setdefault(setting, [])
+        holding = (each for each in general if each.covers(arguments) and each.attributes(module) is not None)
+        if (found := next(holding, None)) is None:
+            found = prove(self.original.forward, module, arguments, names, self._preserve_format)
+            general[:] = [found, *general[:63]] if found.sizes is not None else general
+        # An attribute that changes with every call must not make the list grow.
+        known = self._by_call.setdefault((setting, arguments), [])
+        known[:] = [found, *known[:63]]
+        return found, found.attributes(module) or ()
+
+
+def _autocast_state() -> tuple[Any, ...]:
+    return tuple(
+        torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cuda", "cpu")
+    )
+
+
+@functools.cache
+def subclass(original: Any, preserve_format: bool) -> Any:
+    """Return the class that patched instances of a class have."""
+    proofs = Proofs(original, preserve_format)
+
+    @functools.wraps(original.forward)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A compiler or tracer gets the module as it was written, and makes its own decisions.
+        if not dispatch.direct(()):
+            if not dispatch.only_sets_default_device(()):
+                return original.forward(self, *args, **kwargs)
+            with _C.DisableTorchFunction():
+                return forward(self, *args, **kwargs)
+        given = (*args, *kwargs.values())
+        try:
+            facts = tuple(map(fact, given))
+        except RuntimeError:
+            # A sparse or nested tensor has no strides.
+            return original.forward(self, *args, **kwargs)
+        proof, attributes = proofs.find(self, facts, tuple(kwargs))
+        self.__dict__[REASON] = proof.reason
+        if proof.absence is not None:
+            dispatch.report_fallback(*proof.absence)
+        elif proof.replacement is not None:
+            return proof.replacement(self, *given, *attributes)
+        return original.forward(self, *args, **kwargs)
+
+    def reduce(self: torch.nn.Module, protocol: int) -> Any:
+        make, arguments, *rest = original.__reduce_ex__(self, max(protocol, 2))
+        plain = arguments == (patched,)
+        return (new_patched, (original, preserve_format), *rest) if plain else (make, arguments, *rest)
+
+    def unpatched(self: torch.nn.Module) -> torch.nn.Module:
+        twin = original.__new__(original)
+        vars(twin).update({name: each for name, each in vars(self).items() if name != REASON})
+        return twin
+
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    methods = {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": unpatched}
+    patched = type(original)(original.__name__, (original,), {**names, **methods, "_wavenorm_proofs": proofs})
+    return patched
+
+
+def new_patched(original: Any, preserve_format: bool) -> torch.nn.Module:
+    """Start to unpickle a patched module. Pickles store this function's path and arguments, so those stay."""
+    return original.__new__(subclass(original, preserve_format))
+
+
+def original_class(module: torch.nn.Module) -> Any:
+    """Return the class that a module had before it was patched, or else its own."""
+    proofs = vars(type(module)).get("_wavenorm_proofs")
+    return type(module) if proofs is None else proofs.original

@@ -1,0 +1,1 @@
+"""Recognizes norms in an FX graph of torch's calls, and replaces them. It imports no kernel."""

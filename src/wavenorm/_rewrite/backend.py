@@ -1,0 +1,58 @@
+"""The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from wavenorm._errors import ArgumentError
+from wavenorm._rewrite.decide import Decision, rewrite
+from wavenorm._rewrite.profit import BackendPolicy
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile a graph for `torch.compile(model, backend="wavenorm")`.
+
+    Args:
+        graph: Dynamo's graph.
+        example_inputs: Its inputs.
+        mode: One of Inductor's modes.
+        options: "fuse" is "auto", which rewrites a norm only where that is faster, or "always".
+            "mode" stands for `mode`, which torch.compile does not take beside options. All others
+            are Inductor's.
+    """
+    from torch._inductor.compile_fx import compile_fx
+
+    policy, patches = read_options(mode, options)
+    rewrite_module(graph, policy)
+    compiled: Any = compile_fx(graph, example_inputs, config_patches=patches)
+    return compiled
+
+
+def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[BackendPolicy, dict[str, Any]]:
+    """Return the policy, and Inductor's settings."""
+    from torch._inductor import list_mode_options, list_options
+
+    others = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
+    fuse, mode = others.pop("fuse", "auto"), others.pop("mode", mode)
+    if fuse not in ("auto", "always"):
+        raise ArgumentError(f"the option fuse must be 'auto' or 'always', but got {fuse!r}")
+    if unknown := sorted(others.keys() - set(list_options())):
+        raise ArgumentError(f"options must be 'fuse', 'mode' or Inductor's, but got {unknown[0]!r}")
+    return BackendPolicy(fuse == "always"), {**list_mode_options(mode or "default"), **others}
+
+
+def rewrite_module(module: GraphModule, policy: BackendPolicy) -> list[Decision]:
+    """Rewrite a graph, and the graphs of its checkpointed regions."""
+    decisions = rewrite(module.graph, policy)
+    module.recompile()
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
+            decisions += rewrite_module(getattr(module, node.args[0].target), policy)
+    return decisions

@@ -1,0 +1,127 @@
+"""The pass: find each norm with as many neighbours as it can take, ask a policy, and rewrite."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from wavenorm._layout import dense_like, holds, spec_of
+from wavenorm._rewrite import effects, emit, epilogue, library, prologue, quantizing, spelled
+from wavenorm._rewrite.calls import known, parse, value
+from wavenorm._rewrite.match import DeclinedError, Match
+from wavenorm._runtime.dispatch import unsupported_dtype
+
+_CHANNELS_LAST = {4: (torch.channels_last,), 5: (torch.channels_last_3d,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What became of one norm.
+
+    Attributes:
+        where: Its module's path, or else its node's name.
+        what: The norm, and the neighbours that it can take.
+        fused: Whether it became a wavenorm call.
+        reason: Why, or why not.
+    """
+
+    where: str
+    what: str
+    fused: bool
+    reason: str
+
+
+class Policy(Protocol):
+    """What `patch` and the backend each decide for themselves."""
+
+    def adapt(self, match: Match) -> Match:
+        """Set the output's `memory_format` or `out_dtype`, where that may differ from the graph's."""
+
+    def approve(self, match: Match) -> str:
+        """Return why a legal rewrite is made, or raise `DeclinedError`."""
+
+
+def rewrite(graph: Graph, policy: Policy) -> list[Decision]:
+    """Rewrite a graph whose nodes have example values, in place."""
+    decisions = []
+    for node in list(graph.nodes):
+        if node._erased or not (parse(node).name in library.NAMES or spelled.is_root(node)):
+            continue
+        where, what = _where(node), "something like a norm"
+        try:
+            core = (spelled.match_spelled if spelled.is_root(node) else library.match_library)(node)
+            what = str(core)
+            match = _longest(core, policy)
+            what = str(match)
+            decisions.append(Decision(where, what, True, policy.approve(match)))
+            emit.replace(match)
+        except DeclinedError as reason:
+            decisions.append(Decision(where, what, False, str(reason)))
+    return decisions
+
+
+def _candidates(core: Match) -> Iterator[Match]:
+    """Yield the norm with each choice of neighbours, the most first."""
+    for late in reversed(list(epilogue.extensions(core))):
+        for last in filter(None, (quantizing.quantized(late), late)):
+            yield from reversed(list(prologue.extensions(last)))
+
+
+def _longest(core: Match, policy: Policy) -> Match:
+    for match in _candidates(core):
+        try:
+            _check_tensors(match)
+            effects.check(match)
+            return _with_layout(policy.adapt(match))
+        except DeclinedError as error:
+            reason = error
+    raise reason
+
+
+def _check_tensors(match: Match) -> None:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    steps = effects.absorbed(match) - {match.others.get("data")}
+    tensors = [each for node in (*match.operands, *steps) if isinstance(each := value(node), torch.Tensor)]
+    if any(
+        type(each) is not FakeTensor or each.layout != torch.strided or each.is_nested for each in tensors
+    ):
+        raise DeclinedError("the kernels take plain strided tensors")
+    if (reason := unsupported_dtype([each.dtype for each in tensors])) is not None:
+        raise DeclinedError(reason)
+
+
+def _with_layout(match: Match) -> Match:
+    """Choose the memory format that gives the graph's own strides."""
+    match = match.plus(out_dtype=match.options.get("out_dtype", value(match.result).dtype))
+    if match.has("memory_format"):
+        return match
+    input = spec_of(value(match.input))
+    results = [value(node) for node in (match.result, match.others.get("sum")) if node is not None]
+    formats = (torch.contiguous_format, *_CHANNELS_LAST.get(len(input.shape), ()), torch.preserve_format)
+    # No address depends on the stride of an axis of size 1, but torch guesses formats from it.
+    for every_axis in (True, False):
+        for memory_format in formats:
+            strides = dense_like(input, input.dtype, memory_format).strides
+            if all(
+                (not every_axis and known(size == 1)) or holds(stride == wanted)
+                for result in results
+                for size, stride, wanted in zip(input.shape, strides, result.stride(), strict=True)
+            ):
+                return match.plus(memory_format=memory_format)
+    raise DeclinedError("no memory format gives its output's strides")
+
+
+def _where(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    if not paths:
+        return node.name
+    # Dynamo gives the expression that reaches the module, such as L['self']._modules['norm'].
+    parts = paths[-1].translate(str.maketrans("[]'", "...")).split(".")[1:]
+    return ".".join(part for part in parts if part not in ("", "self", "_modules")) or node.name
+
+
+pytree.register_dataclass(Decision, serialized_type_name="wavenorm.Decision")

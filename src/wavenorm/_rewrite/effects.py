@@ -1,0 +1,151 @@
+"""Whether one call can stand for a match's nodes, at the place of the last, in a graph that mutates."""
+
+import functools
+import operator
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+
+from wavenorm._rewrite.calls import is_idle, is_tensor, is_view, parse, value
+from wavenorm._rewrite.match import DeclinedError, Match
+
+# Where functions live whose names and `out` arguments tell whether they mutate.
+_TRANSPARENT = (
+    "torch",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch.nn.functional",
+    "_operator",
+    "builtins",
+    "math",
+)
+_ASSIGNMENTS = {
+    operator.setitem,
+    *(getattr(operator, name) for name in operator.__all__ if name.startswith("i")),
+}
+_ASSIGNMENTS -= {operator.index, operator.inv, operator.invert, operator.is_, operator.is_not}
+_RESTRIDING = ("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "t_", "resize_", "as_strided_", "detach_")
+
+
+def absorbed(match: Match) -> set[Node]:
+    """Return the nodes between a match's operands and its results."""
+    found, operands = set(), match.operands
+    waiting = [match.result, *match.others.values()]
+    while waiting:
+        node = waiting.pop()
+        if node not in found and node not in operands and _tensors(node):
+            found.add(node)
+            # A view takes no more than a shape or a dtype from its other arguments.
+            waiting += [parse(node).input] if is_view(node) else node.all_input_nodes
+    return found
+
+
+def place(match: Match) -> Node:
+    """Return the node before which the call goes."""
+    if "smooth_scale" in match.tensors:
+        return next(iter(match.result.users))
+    return match.result
+
+
+def check(match: Match) -> None:
+    """Raise unless replacing the match changes nothing that another node sees."""
+    inside, last = absorbed(match), place(match)
+    results = {match.result, *match.others.values()}
+    derived = {match.input}
+    for node in sorted(inside):
+        if not derived.isdisjoint(node.all_input_nodes):
+            derived.add(node)
+            outside = [user for user in node.users if user not in inside and not is_idle(user)]
+            if outside and node not in results and not (is_view(node) and _is_input(node, match)):
+                raise DeclinedError("one of its steps has another user")
+            if node in results and any(user < last for user in outside):
+                raise DeclinedError("its sum is used before the norm is done")
+        if parse(node).in_place and not _is_private(node):
+            raise DeclinedError("one of its steps changes a tensor that is used elsewhere")
+    if match.takes_bias and not inside.issuperset(match.input.users):
+        raise DeclinedError("its convolution has another user")
+
+    touched = _storages(*inside, *match.operands)
+    running = _storages(*(each.node for name, each in match.tensors.items() if name.startswith("running")))
+    if touched & _restrided(last.graph):
+        raise DeclinedError("the shape of one of its tensors changes in place")
+    node, end = match.input if match.takes_bias else min(inside), max(inside)
+    while node is not end:
+        if node not in inside and (
+            _switches_mode(node) or touched & _mutated(node) or running & _storages(*_arguments(node))
+        ):
+            raise DeclinedError(f"{node.name} comes between its steps, and may change what they read")
+        node = node.next
+
+
+def _is_input(node: Node, match: Match) -> bool:
+    """Return whether a view is of the call's input. Such a view stays for its other users."""
+    while is_view(node) and node is not match.input:
+        node = parse(node).input
+    return node is match.input and not match.takes_bias
+
+
+def _is_private(node: Node) -> bool:
+    """Return whether an in-place call changes a tensor that was made for it alone."""
+    while True:
+        target = parse(node).input
+        if not is_tensor(target) or len(target.users) > 1 or not parse(target).name:
+            return False
+        if _storages(target).isdisjoint(_storages(*target.all_input_nodes)):
+            return True
+        node = target
+
+
+def _tensors(*nodes: Node) -> list[torch.Tensor]:
+    return [
+        each for each in pytree.tree_leaves([value(node) for node in nodes]) if isinstance(each, torch.Tensor)
+    ]
+
+
+def _storages(*nodes: Node) -> set[int]:
+    return {each.untyped_storage()._cdata for each in _tensors(*nodes) if each.layout == torch.strided}
+
+
+def _arguments(node: Node) -> list[Node]:
+    return node.all_input_nodes if node.op.startswith("call") else []
+
+
+def _name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def _switches_mode(node: Node) -> bool:
+    """Return whether a call is made for its effect alone, as those that switch autocast or autograd are."""
+    return (
+        node.op == "call_function"
+        and not _tensors(node, *node.all_input_nodes)
+        and (
+            getattr(node.target, "__module__", None) not in ("_operator", "builtins", "math")
+            and not isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+        )
+    )
+
+
+def _mutated(node: Node) -> set[int]:
+    """Return the storages that a node may write. One that is not understood may write all that it gets."""
+    call, name = parse(node), _name(node)
+    if call.name in ("batch_norm", "instance_norm"):
+        return _storages(call.get("running_mean"), call.get("running_var"))
+    if call.name:
+        return _storages(call.input) if call.in_place else set()
+    transparent = node.op == "call_method" or getattr(node.target, "__module__", None) in _TRANSPARENT
+    # A bare True may be an `inplace` that was given by position.
+    flagged = (
+        node.kwargs.get("out") is not None
+        or node.kwargs.get("inplace")
+        or any(each is True for each in node.args)
+    )
+    writes = name.endswith(("_", "_norm")) or node.target in _ASSIGNMENTS or flagged
+    return _storages(*_arguments(node)) if writes or not transparent else set()
+
+
+@functools.lru_cache(1)
+def _restrided(graph: Graph) -> set[int]:
+    """Return the storages of tensors whose example values tell only their last shape."""
+    return _storages(*(node for node in graph.nodes if _name(node) in _RESTRIDING))

@@ -1,0 +1,108 @@
+"""Writes a match into its graph as a call of a public function."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from wavenorm._channels import functional as channels
+from wavenorm._quant import functional as quant
+from wavenorm._rewrite import effects
+from wavenorm._rewrite.calls import is_idle, value
+from wavenorm._rewrite.match import Match, Operand
+from wavenorm._rows import functional as rows
+
+
+def replace(match: Match) -> None:
+    """Give the users of a match's results the call's, and drop the nodes that nothing uses any more."""
+    graph, inside = match.result.graph, effects.absorbed(match)
+    with graph.inserting_before(effects.place(match)):
+        arguments = {name: _operand(graph, operand) for name, operand in match.tensors.items()}
+        arguments |= match.options
+        results = (_row_call if match.is_row else _channel_call)(graph, match, arguments)
+    for old, new in results.items():
+        new.meta["example_value"] = value(old)
+        old.replace_all_uses_with(new, lambda user: user not in inside)
+    if match.takes_bias:
+        match.input.update_arg(2, None)
+    for node in sorted(inside, reverse=True):
+        for idle in list(filter(is_idle, node.users)):
+            graph.erase_node(idle)
+        if not node.users and not node._erased:
+            graph.erase_node(node)
+
+
+def keeps_output(match: Match) -> bool:
+    """Return whether anything outside a match uses the norm's own result."""
+    return not effects.absorbed(match).issuperset(match.result.users)
+
+
+def _operand(graph: Graph, operand: Operand) -> Node:
+    node = operand.node
+    for name, *arguments in operand.methods:
+        node = graph.call_method(name, (node, *arguments))
+    return node
+
+
+def _channel_call(graph: Graph, match: Match, arguments: dict[str, Any]) -> dict[Node, Node]:
+    if match.kind == "batch":
+        arguments = {"running_mean": None, "running_var": None, **arguments}
+    elif match.kind == "instance":
+        arguments["use_input_stats"] = arguments.pop("training")
+    return {
+        match.result: graph.call_function(getattr(channels, f"{match.kind}_norm"), (match.input,), arguments)
+    }
+
+
+def _row_call(graph: Graph, match: Match, arguments: dict[str, Any]) -> dict[Node, Node]:
+    sizes = tuple(
+        size if isinstance(size := match.shape[axis], int) else graph.call_method("size", (match.input, axis))
+        for axis in match.axes
+    )
+    arguments["normalized_shape"] = sizes
+    if match.axes.stop < len(match.shape):
+        arguments["dim"] = match.axes.start
+    if not math.isclose(match.factor, 1, rel_tol=1e-7):
+        arguments["weight"] = _scaled_weight(graph, match, arguments)
+
+    def call(function: Callable[..., Any]) -> Node:
+        return graph.call_function(function, (match.input,), arguments)
+
+    if match.has("quant"):
+        arguments["keep_output"] = keeps_output(match)
+        if not arguments["keep_output"]:
+            del arguments["out_dtype"]
+        return _quantized(graph, match, call(getattr(quant, f"{match.kind}_norm_quant")))
+    if "sum" not in match.others:
+        return {match.result: call(getattr(rows, f"{match.kind}_norm"))}
+    both = call(getattr(rows, f"add_{match.kind}_norm"))
+    output, total = (graph.call_function(operator.getitem, (both, index)) for index in (0, 1))
+    return {match.result: output, match.others["sum"]: total}
+
+
+def _scaled_weight(graph: Graph, match: Match, arguments: dict[str, Any]) -> Node:
+    """Fold the constant factor into a float32 weight."""
+    if "weight" not in arguments:
+        constant = (match.input, arguments["normalized_shape"], match.factor)
+        return graph.call_method("new_full", constant, {"dtype": torch.float32})
+    arguments["weight_offset"] = match.factor * arguments.get("weight_offset", 0.0)
+    return graph.call_method("mul", (graph.call_method("float", (arguments["weight"],)), match.factor))
+
+
+def _quantized(graph: Graph, match: Match, result: Node) -> dict[Node, Node]:
+    fields = {
+        "data": match.others["data"],
+        "scale": match.others["scale"],
+        "residual": match.others.get("sum"),
+    }
+    fields["output"] = match.result if result.kwargs["keep_output"] else None
+    found = {
+        name: graph.call_function(getattr, (result, name)) for name in fields if fields[name] is not None
+    }
+    if (size := match.options["quant"].group_size) is not None:
+        found["data"] = graph.call_method("unflatten", (found["data"], -1, (-1, size)))
+        found["scale"] = graph.call_method("unsqueeze", (found["scale"], -1))
+    return {old: found[name] for name, old in fields.items() if old is not None}

@@ -1,0 +1,124 @@
+"""The backend's policy: where a wavenorm call beats what Inductor would make of the same nodes.
+
+Inductor fuses nothing into such a call. So it pays only if its inputs and outputs have to be in
+memory anyway, and Inductor's own reduction is the slower one.
+"""
+
+import dataclasses
+
+import torch
+from torch.fx import Node
+
+from wavenorm._layout import memory_order, spec_of
+from wavenorm._rewrite import effects
+from wavenorm._rewrite.calls import CONVOLUTIONS, PRODUCTS, is_cast, is_tensor, is_view, parse, value
+from wavenorm._rewrite.match import DeclinedError, Match
+from wavenorm._runtime import dispatch
+
+# Below this many values, the op's host time shows more than the kernel's speed does.
+_MIN_VALUES = 2**22
+_POINTWISE = ("add", "sub", "mul", "div", "pow", "relu", "silu", "gelu", "sigmoid", "tanh")
+
+
+@dataclasses.dataclass(frozen=True)
+class BackendPolicy:
+    """Takes every legal rewrite if `always` is set, and otherwise those that win."""
+
+    always: bool
+
+    def adapt(self, match: Match) -> Match:
+        """Give convolutions and matrix products the layout and dtype that they would convert to."""
+        readers = _readers(match.result)
+        if not readers or match.has("quant"):
+            return match
+        calls, outputs = [parse(each) for each in readers], [value(each) for each in readers]
+        if not all(call.name in PRODUCTS for call in calls):
+            return match
+        # Under autocast, a product casts its arguments to its result's dtype.
+        if (
+            len(dtypes := {output.dtype for output in outputs}) == 1
+            and value(match.result).dtype == torch.float32
+        ):
+            match = match.plus(out_dtype=dtypes.pop())
+        convolved = all(call.name in CONVOLUTIONS for call in calls)
+        if convolved and not match.is_row and all(map(is_channels_last, (value(match.input), *outputs))):
+            match = match.plus(memory_format=torch.preserve_format)
+        return match
+
+    def approve(self, match: Match) -> str:
+        """Return why the rewrite is made, or raise."""
+        input = value(match.input)
+        if dispatch.disabled():
+            raise DeclinedError(dispatch.DISABLED)
+        if (reason := dispatch.unsupported_device(input.device.type)) is not None:
+            raise DeclinedError(reason)
+        if self.always:
+            return 'fuse is "always"'
+        if input.device.type == "cpu":
+            raise DeclinedError("Inductor's code is faster than the interpreter")
+        if _hint(input.numel()) < _MIN_VALUES:
+            raise DeclinedError("it is so small that Inductor's cheaper launch wins")
+        return _row_gain(match) if match.is_row else _channel_gain(match)
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Return whether an image's channels are its densest axis."""
+    return tensor.dim() > 2 and memory_order(spec_of(tensor), torch.preserve_format)[-1] == 1
+
+
+def _channel_gain(match: Match) -> str:
+    if not match.options.get("training", True):
+        raise DeclinedError("it has no statistics to measure, so Inductor fuses it with its neighbours")
+    input = value(match.input)
+    if _has_convolution(match) and not (is_channels_last(input) and is_channels_last_result(match)):
+        raise DeclinedError("Inductor moves convolutions to channels-last, and this would move them back")
+    return "Inductor's reduction over an image is slower"
+
+
+def is_channels_last_result(match: Match) -> bool:
+    """Return whether the call's output is channels-last."""
+    return match.options["memory_format"] != torch.contiguous_format
+
+
+def _row_gain(match: Match) -> str:
+    names = ("residual", "gate", "post_residual")
+    inputs = [match.input, *(match.tensors[name].node for name in names if name in match.tensors)]
+    if not all(_is_stored(node, match) for node in inputs):
+        raise DeclinedError("Inductor fuses the step before it, which this would store")
+    if match.has("quant"):
+        return "Inductor's quantizing is slower"
+    if not match.trains:
+        raise DeclinedError("without a backward pass, Inductor's kernel is as fast")
+    if any(parse(user).name in _POINTWISE for user in _readers(match.result, views=True)):
+        raise DeclinedError("Inductor fuses the step after it, for which this would store its output")
+    return "Inductor's backward pass is slower"
+
+
+def _readers(node: Node, views: bool = False) -> list[Node]:
+    """Return the users of a value, past any that hand it on unchanged and any that take only its size."""
+    found = []
+    for user in node.users:
+        idle = is_cast(user) and parse(user).name == "dropout"
+        if idle or (views and is_view(user)):
+            found += _readers(user, views)
+        elif user.target != "size":
+            found.append(user)
+    return found
+
+
+def _is_stored(node: Node, match: Match) -> bool:
+    """Return whether a value is in memory whatever becomes of the norm."""
+    while is_view(node):
+        node = parse(node).input
+    shared = not effects.absorbed(match).issuperset(node.users)
+    return is_tensor(node) and (parse(node).name not in _POINTWISE or shared)
+
+
+def _has_convolution(match: Match) -> bool:
+    graph = match.result.graph
+    return bool(graph.find_nodes(op="call_function", target=torch.conv2d))
+
+
+def _hint(size: int) -> int:
+    """Return the size that the graph was traced with, without a guard."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
