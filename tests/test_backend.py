@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import wavenorm as wn
+from wavenorm._routing import ops
 
 ALWAYS = {"fuse": "always"}
 
@@ -45,6 +46,24 @@ def test_the_named_backend_trains_a_block_through_inductor(launches):
     assert actual[0].stride() == expected[0].stride()
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_the_disk_cache_keeps_no_backward_pass_of_another_release(monkeypatch):
+    def gradient():
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: F.rms_norm(x, (8,)), backend="wavenorm", options=ALWAYS)
+        return outcome(compiled, {"x": x})[1]
+
+    x, backward = leaf(4, 8), ops.backward
+    before = gradient()
+    monkeypatch.setattr(
+        ops, "backward", lambda family, tensors, *rest: backward(family, _swapped(tensors), *rest)
+    )
+    assert not torch.allclose(gradient(), before)
+
+
+def _swapped(tensors):
+    return {**tensors, "grad_output": tensors["input"]}
 
 
 def test_explain_names_each_module_and_its_neighbours():

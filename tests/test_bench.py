@@ -1,13 +1,14 @@
+import dataclasses
 import json
 
 import pytest
 import torch
-from support import DEVICE, leaf, run_python
+from support import DEVICE, ON_GPU, leaf, run_python
 
 import wavenorm as wn
 from wavenorm import _cli
 from wavenorm._accuracy import compare
-from wavenorm._bench import cases, contenders, report, run, suites
+from wavenorm._bench import cases, contenders, models, report, run, steps, suites
 from wavenorm._bench.run import Result
 from wavenorm._quant import functional as quant
 from wavenorm._rows import functional
@@ -32,6 +33,7 @@ def test_the_command_checks_a_shape_and_writes_json(tmp_path):
         (["--shape", "8x96", "--channels-last"], "only image ops"),
         (["--json", "no/such/folder/out.json"], "--json must name a file"),
         (["--plot", "out.txt"], "--plot must end in"),
+        (["--model", "all", "--op", "rms"], "--model takes none of"),
     ],
 )
 def test_bad_options(arguments, message, capsys):
@@ -118,3 +120,38 @@ def test_the_table_and_the_plot(tmp_path):
     assert report.problems(results) == ["rms 9x9: output is off", "rms 8x8: liger fails with Error: too wide"]
     report.plot(results, "a GPU", tmp_path / "plot.svg")
     assert "rms 8x8" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.fixture
+def small_vae(monkeypatch):
+    pytest.importorskip("diffusers")
+    workload = models.WORKLOADS["vae-train"]
+    small = dataclasses.replace(workload, build=lambda _: workload.build(True))
+    monkeypatch.setitem(models.WORKLOADS, "vae-train", small)
+
+
+@pytest.mark.xdist_group("libraries")
+def test_the_command_checks_a_model(small_vae, tmp_path, launches):
+    assert _cli.main(["bench", "--model", "vae-train", "--json", str(tmp_path / "out.json")]) == 0
+    (model,) = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert (model["model"], model["faults"]) == ("vae-train", [])
+    assert tuple(model["ms"]) == tuple(model["peak_bytes"]) == (steps.WAYS if ON_GPU else ())
+    assert launches
+
+
+@pytest.mark.xdist_group("libraries")
+def test_a_wrong_model_fails_the_command(small_vae, monkeypatch, capsys):
+    monkeypatch.setattr(steps, "WAYS", steps.WAYS[:2])
+    monkeypatch.setattr(steps, "patch", lambda model: model.conv_norm_out.weight.data.mul_(1.2))
+    assert _cli.main(["bench", "--model", "vae-train"]) == 1
+    assert "vae-train: patch is off by" in capsys.readouterr().out
+
+
+def test_the_models_table_and_plot(tmp_path):
+    ms, peaks = (dict(zip(steps.WAYS, each, strict=True)) for each in ((12, 4, 3, 2), (4e9, 3e9, 2e9, 1e9)))
+    results = [steps.ModelResult("net", [], ms, peaks)]
+    assert report.models(results).splitlines()[-1].split()[:8] == (
+        ["net", "12.0", "4.0", "3.0", "2.0", "3.00x", "1.50x", "4.00"]
+    )
+    report.plot_models(results, "a GPU", tmp_path / "plot.svg")
+    assert "6.00" in (tmp_path / "plot.svg").read_text()

@@ -1,9 +1,9 @@
-"""The example and the code in the docs run as they stand."""
+"""The examples and the code in the docs run as they stand."""
 
 import re
 
 import pytest
-from support import ROOT, run_python
+from support import ON_GPU, ROOT, run_python
 
 PAGES = [
     page
@@ -26,3 +26,28 @@ def test_a_transformer_trains_alike_with_either_norms():
 def test_code_in_the_docs(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert run_python("-c", f"{code}\nprint('done')").endswith("done\n")
+
+
+def test_the_vae_example_decodes_the_same_image_each_way():
+    pytest.importorskip("diffusers")
+    printed = run_python(ROOT / "examples" / "diffusion_vae.py", without=["TRITON_INTERPRET"])
+    differences = list(map(float, re.findall(r"relative difference (.*)", printed)))
+    assert "GroupNorm + input_bias + silu" in printed
+    assert " 0 skipped" in printed
+    assert len(differences) == 1 + ON_GPU
+    # On a GPU, convolutions round to TF32.
+    assert max(differences) < (1e-2 if ON_GPU else 1e-5)
+
+
+def test_the_language_model_example_answers_alike():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json")
+    except OSError:
+        pytest.skip("needs to download the model")
+    printed = run_python(ROOT / "examples" / "language_model.py", "--tokens", 1, without=["TRITON_INTERPRET"])
+    assert printed.splitlines() == [
+        "original: 'The capital of France is Paris'",
+        "patched:  'The capital of France is Paris'",
+        "61 norms patched, 0 skipped",
+    ]

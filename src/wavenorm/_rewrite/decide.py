@@ -121,7 +121,7 @@ def _where(node: Node) -> str:
         return node.name
     # Dynamo gives the expression that reaches the module, such as L['self']._modules['norm'].
     parts = paths[-1].translate(str.maketrans("[]'", "...")).split(".")[1:]
-    return ".".join(part for part in parts if part not in ("", "self", "_modules")) or node.name
+    return ".".join(part for part in parts if part not in ("", "self", "__dict__", "_modules")) or node.name
 
 
 pytree.register_dataclass(Decision, serialized_type_name="wavenorm.Decision")

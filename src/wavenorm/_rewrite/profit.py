@@ -69,15 +69,10 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 def _channel_gain(match: Match) -> str:
     if not match.options.get("training", True):
         raise DeclinedError("it has no statistics to measure, so Inductor fuses it with its neighbours")
-    input = value(match.input)
-    if _has_convolution(match) and not (is_channels_last(input) and is_channels_last_result(match)):
+    last = is_channels_last(value(match.input)) and match.options["memory_format"] != torch.contiguous_format
+    if not last and match.result.graph.find_nodes(op="call_function", target=torch.conv2d):
         raise DeclinedError("Inductor moves convolutions to channels-last, and this would move them back")
     return "Inductor's reduction over an image is slower"
-
-
-def is_channels_last_result(match: Match) -> bool:
-    """Return whether the call's output is channels-last."""
-    return match.options["memory_format"] != torch.contiguous_format
 
 
 def _row_gain(match: Match) -> str:
@@ -112,11 +107,6 @@ def _is_stored(node: Node, match: Match) -> bool:
         node = parse(node).input
     shared = not effects.absorbed(match).issuperset(node.users)
     return is_tensor(node) and (parse(node).name not in _POINTWISE or shared)
-
-
-def _has_convolution(match: Match) -> bool:
-    graph = match.result.graph
-    return bool(graph.find_nodes(op="call_function", target=torch.conv2d))
 
 
 def _hint(size: int) -> int:
