@@ -114,6 +114,40 @@ def test_the_report_follows_attributes_dtypes_and_arguments(launches):
     assert "float64" in report.skipped[""]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module, x: setattr(module, "eps", 0.5),
+        lambda module, x: setattr(module, "eps", torch.tensor(0.5, device=DEVICE)),
+        lambda module, x: setattr(module, "power", 4),
+        lambda module, x: setattr(module, "weight", nn.Parameter(randn(25)[1:])),
+        lambda module, x: setattr(module.weight, "data", randn(48)[::2]),
+        lambda module, x: setattr(module.weight, "data", randn(24, dtype=BF16)),
+        lambda module, x: setattr(x, "data", randn(24, 3).t()),
+    ],
+    ids=["eps", "tensor eps", "power", "unaligned", "strided", "dtype", "input"],
+)
+@torch.no_grad()
+def test_repeated_inference_skips_the_proof_until_anything_changes(change, monkeypatch):
+    module, x = Scaler().to(DEVICE), randn(3, 24)
+    wn.patch(module)
+    module(x)
+    with monkeypatch.context() as patch:
+        patch.delattr(replaced.Proofs, "find")
+        assert_same_outcome([module(x)], [Scaler.forward(module, x)])
+    change(module, x)
+    for _ in range(2):
+        assert_same_outcome([module(x)], [Scaler.forward(module, x)])
+
+
+@torch.no_grad()
+def test_one_tensor_in_two_roles_need_not_be_so_again():
+    module, x, gate = Scaler().to(DEVICE), randn(7, 24), randn(7, 24)
+    wn.patch(module)
+    for inputs in ((x, x), (x, gate)):
+        assert_same_outcome([module(*inputs)], [Scaler.forward(module, *inputs)])
+
+
 def test_one_trace_serves_every_instance_and_length(traces):
     model = nn.Sequential(*(Scaler() for _ in range(50))).to(DEVICE)
     wn.patch(model)

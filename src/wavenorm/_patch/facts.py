@@ -1,6 +1,8 @@
 """What a proof may know about an argument or an attribute. A change to any of it needs another proof."""
 
+import operator
 import types
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +10,8 @@ from torch.nn.modules import module as modules
 
 from wavenorm._layout import Spec
 
-TENSORS = (torch.Tensor, torch.nn.Parameter)
-_PLAIN = (types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
+TENSORS = {torch.Tensor, torch.nn.Parameter}
+_PLAIN = {types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -47,3 +49,11 @@ def as_spec(described: Any) -> Spec | None:
     """Return the tensor that a fact describes, if it does."""
     is_tensor = type(described) is tuple and described[:1] == (torch.Tensor,)
     return Spec(*described[1:]) if is_tensor else None
+
+
+def reader(paths: Sequence[str]) -> Callable[[torch.nn.Module], tuple[Any, ...]]:
+    """Return a function that gets a module's attributes by their dotted paths."""
+    if not paths:
+        return lambda _: ()
+    read = operator.attrgetter(*paths)
+    return read if len(paths) > 1 else lambda module: (read(module),)

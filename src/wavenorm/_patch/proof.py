@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from wavenorm._layout import memory_order
-from wavenorm._patch.facts import as_spec, fact
+from wavenorm._patch.facts import as_spec, fact, reader
 from wavenorm._patch.trace import Trace, Untraceable
 from wavenorm._rewrite.calls import activation, is_cast, is_view, parse, value
 from wavenorm._rewrite.decide import rewrite
@@ -35,13 +35,22 @@ class Proof:
     arguments: Sequence[Any]
     # The sizes that are written into `replacement`, or None if it suits these arguments alone.
     sizes: frozenset[int] | None
-    # It takes the module, the arguments, and what `attributes` returns.
-    replacement: Callable[..., Any] | None
+    # The rewritten trace. It takes the module, the arguments, and what `attributes` returns.
+    graph: Graph | None
     # Why no kernel runs on the arguments' device, and the device's type.
     absence: tuple[str, str] | None
-    _read: Callable[[torch.nn.Module], tuple[Any, ...]]
-    _facts: list[Any]
-    _missing: Sequence[str]
+    # The attributes that the trace read, by path, and those that it found to be absent.
+    facts: Mapping[str, Any]
+    missing: Sequence[str]
+
+    @functools.cached_property
+    def replacement(self) -> Callable[..., Any] | None:
+        """The graph as a function."""
+        return None if self.graph is None else _as_function(self.graph)
+
+    @functools.cached_property
+    def _read(self) -> Callable[[torch.nn.Module], tuple[Any, ...]]:
+        return reader(list(self.facts))
 
     def attributes(self, module: torch.nn.Module) -> tuple[Any, ...] | None:
         """Return the attributes that the trace read, or None if the proof does not hold for this module."""
@@ -49,8 +58,8 @@ class Proof:
             values = self._read(module)
         except AttributeError:
             return None
-        holds = list(map(fact, values)) == self._facts
-        return None if not holds or (self._missing and _has_any(module, self._missing)) else values
+        holds = list(map(fact, values)) == [*self.facts.values()]
+        return None if not holds or (self.missing and _has_any(module, self.missing)) else values
 
     def covers(self, arguments: Sequence[Any]) -> bool:
         """Return whether arguments differ from the traced ones only in sizes that cannot matter."""
@@ -83,18 +92,16 @@ def prove(
         reason = f"tracing it raises {type(error).__name__}: {error}".splitlines()[0]
 
     sizes: frozenset[int] | None = None if trace.sized else frozenset()
-    replacement = absence = None
+    graph = absence = None
     if reason is None:
         (match,) = policy.matches
         if sizes is not None:
             sizes = frozenset(match.shape[axis] for axis in (match.axes if match.is_row else (1,)))
         device = value(match.input).device.type
         absence = (why, device) if (why := dispatch.unsupported_device(device)) else None
-        replacement = _as_function(trace.graph)
-    facts = list(trace.read.values())
-    read = _reader(list(trace.read))
+        graph = trace.graph
     return Proof(
-        reason, trace.reduces, raised, arguments, sizes, replacement, absence, read, facts, [*trace.missing]
+        reason, trace.reduces, raised, arguments, sizes, graph, absence, trace.read, [*trace.missing]
     )
 
 
@@ -152,13 +159,6 @@ def _as_function(graph: Graph) -> Callable[..., Any]:
     namespace = dict(code.globals)
     exec(code.src, namespace)
     return functools.partial(namespace["forward"], None)
-
-
-def _reader(paths: Sequence[str]) -> Callable[[torch.nn.Module], tuple[Any, ...]]:
-    if len(paths) > 1:
-        return operator.attrgetter(*paths)
-    getters = [operator.attrgetter(path) for path in paths]
-    return lambda module: tuple(getter(module) for getter in getters)
 
 
 def _has_any(module: torch.nn.Module, paths: Sequence[str]) -> bool:

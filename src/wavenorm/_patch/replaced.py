@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import _C
+from torch.compiler import is_compiling
 
+from wavenorm._patch import shortcut
 from wavenorm._patch.facts import fact
 from wavenorm._patch.proof import Proof, prove
 from wavenorm._runtime import dispatch
@@ -61,10 +63,14 @@ def _autocast_state() -> tuple[Any, ...]:
 @functools.cache
 def subclass(original: Any, preserve_format: bool) -> Any:
     """Return the class that patched instances of a class have."""
-    proofs = Proofs(original, preserve_format)
+    proofs, shortcuts = Proofs(original, preserve_format), shortcut.Shortcuts(original)
 
     @functools.wraps(original.forward)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        plain = not (is_compiling() or kwargs) and shortcut.applies()
+        if plain and (output := shortcuts.run(self, args)) is not None:
+            self.__dict__[REASON] = None
+            return output
         # A compiler or tracer gets the module as it was written, and makes its own decisions.
         if not dispatch.direct(()):
             if not dispatch.only_sets_default_device(()):
@@ -82,7 +88,10 @@ def subclass(original: Any, preserve_format: bool) -> Any:
         if proof.absence is not None:
             dispatch.report_fallback(*proof.absence)
         elif proof.replacement is not None:
-            return proof.replacement(self, *given, *attributes)
+            output = proof.replacement(self, *given, *attributes)
+            if plain:
+                shortcuts.learn(proof, self, args)
+            return output
         return original.forward(self, *args, **kwargs)
 
     def reduce(self: torch.nn.Module, protocol: int) -> Any:

@@ -1,0 +1,102 @@
+"""Repeated inference calls, which go from a patched module to its launches with one lookup.
+
+Finding a proof and finding a plan each describe the same tensors. While a model generates a token, the
+host sets the pace, and doing that once nearly halves a norm's time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import _C
+from torch.fx import Graph, Node, map_arg
+
+from wavenorm._functions import FUNCTIONS, bind
+from wavenorm._layout import signatures
+from wavenorm._patch.facts import TENSORS, Child, as_spec, reader
+from wavenorm._patch.proof import Proof
+from wavenorm._routing import executables
+from wavenorm._routing.family import present
+from wavenorm._runtime import dispatch
+from wavenorm._runtime.launch import Executable
+
+# An executable, and the position of each of its inputs among a call's tensors.
+_Route = tuple[Executable, Sequence[tuple[str, int]]]
+
+
+class _Table:
+    """The routes of the proofs that read the same attributes."""
+
+    def __init__(self, tensors: Sequence[str], others: Sequence[str]) -> None:
+        self.tensors, self.others = reader(tensors), reader(others)
+        self.routes: dict[tuple[Any, ...], _Route | None] = {}
+
+
+class Shortcuts:
+    """The shortcuts for one class. They serve calls on positional tensors, without gradients or autocast."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self._tables: dict[tuple[Any, ...], _Table] = {}
+
+    def run(self, module: torch.nn.Module, args: tuple[Any, ...]) -> torch.Tensor | None:
+        """Return the output of a call that `learn` has seen the like of, or None."""
+        for table in self._tables.values():
+            key, tensors = self._describe(table, module, args)
+            if (route := table.routes.get(key)) is not None:
+                return route[0].run({name: tensors[index] for name, index in route[1]})["output"]
+        return None
+
+    def learn(self, proof: Proof, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        """Remember a call that a proof holds for."""
+        if proof.graph is None or proof.missing or not all(type(each) in TENSORS for each in args):
+            return
+        paths = tuple(path for path, described in proof.facts.items() if as_spec(described))
+        others = tuple(path for path in proof.facts if path not in paths)
+        if any(isinstance(proof.facts[path], Child) for path in others):
+            return
+        if (paths, others) not in self._tables:
+            # Another thread may be going through the tables.
+            self._tables = {**self._tables, (paths, others): _Table(paths, others)}
+        table = self._tables[paths, others]
+        key, tensors = self._describe(table, module, args)
+        if key and key not in table.routes:
+            if len(table.routes) >= executables.CACHE_SIZE:
+                table.routes.clear()
+            table.routes[key] = _route(proof.graph, tensors)
+
+    def _describe(
+        self, table: _Table, module: torch.nn.Module, args: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Return all that a proof and a plan depend on, or else nothing, and then the call's tensors."""
+        try:
+            tensors, others = args + table.tensors(module), table.others(module)
+            hash(others)
+            if dispatch.direct(tensors):
+                return (type(module), self._original.forward, others, *signatures(tensors)), tensors
+        except (AttributeError, TypeError, RuntimeError):
+            # An attribute is gone or is of another kind, or a tensor has no strides.
+            pass
+        return (), ()
+
+
+def applies() -> bool:
+    """Return whether gradients and autocast are both off."""
+    return not (_C.is_grad_enabled() or _C._is_any_autocast_enabled())
+
+
+def _route(graph: Graph, tensors: Sequence[torch.Tensor]) -> _Route | None:
+    """Return the route of a rewritten trace, if that is one call on its inputs and nothing else."""
+    call, *rest = (node for node in graph.nodes if node.op != "placeholder")
+    function: Callable[..., Any] = call.target
+    if len(rest) != 1 or rest[0].args != (call,) or function not in FUNCTIONS:
+        return None
+    # Two inputs may be one tensor in this call and not in the next, so each gets an alias of its own.
+    aliases = [tensor.detach() for tensor in tensors]
+    inputs: list[Node] = [node for node in graph.nodes if node.op == "placeholder" and node.meta]
+    given = dict(zip(inputs, aliases, strict=True)).__getitem__
+    family, bound, norm = bind(function, *map_arg((call.args, call.kwargs), given))
+    executable = executables.forward(family, norm, False, *signatures(bound))
+    positions = {id(alias): index for index, alias in enumerate(aliases)}
+    roles = [(name, positions[id(tensor)]) for name, tensor in present(bound._fields, bound).items()]
+    return None if isinstance(executable, str) else (executable, roles)
