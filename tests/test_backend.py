@@ -74,7 +74,7 @@ def test_explain_names_each_module_and_its_neighbours():
         ("shortcut", "BatchNorm"),
     ]
     assert str(report).splitlines()[3].split()[:3] == ["shortcut", "BatchNorm", "yes"]
-    assert str(wn.explain(torch.sin, (randn(2),))) == "No norm was found."
+    assert str(wn.explain(torch.sin, (randn(2),))) == "No norm was found in the code that Dynamo compiles."
 
 
 def test_by_default_a_small_norm_stays_with_inductor_and_says_so():
@@ -92,6 +92,34 @@ def test_a_residual_stream_keeps_its_other_users():
     compiled, decisions = rewritten(function)
     assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
     assert whats(decisions) == ["RMSNorm + input_bias + residual"]
+
+
+@pytest.mark.parametrize("after", [torch.add, lambda y, h: y * h.sigmoid()], ids=["residual", "gate"])
+def test_a_sum_that_is_also_a_later_operand(after):
+    def function(x, g):
+        return after(F.layer_norm(h := x + g, (24,)), h)
+
+    tensors = {"x": leaf(5, 24), "g": leaf(5, 24)}
+    compiled, decisions = rewritten(function)
+    assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
+    assert len(whats(decisions)) == 1
+
+
+def quantizes(x, smooth):
+    y = F.rms_norm(x, (24,)) * 2 if smooth is None else F.silu(F.rms_norm(x, (24,))) * smooth
+    scale = y.abs().amax(-1, keepdim=True) / 127
+    return (y / scale).round().to(torch.int8), scale
+
+
+def test_explain_runs_a_fused_quantizer():
+    (decision,) = wn.explain(quantizes, (randn(5, 24), None), options=ALWAYS).decisions
+    assert (decision.what, decision.fused) == ("RMSNorm + quantization", True)
+
+
+def test_a_learned_smoothing_scale_keeps_its_gradient():
+    tensors = {"x": randn(5, 24), "smooth": leaf(24)}
+    compiled, _ = rewritten(quantizes)
+    torch.testing.assert_close(outcome(compiled, tensors)[1:], outcome(quantizes, tensors)[1:])
 
 
 def changes_the_input(x, g):

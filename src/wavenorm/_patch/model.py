@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import types
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -33,8 +34,8 @@ class PatchReport:
         return {name: reason for name in self._modules if (reason := self._reason(name)) is not None}
 
     def _reason(self, name: str) -> str | None:
-        attributes = vars(self._modules[name])
-        if name not in self._refused and "forward" in attributes and not _calls_class(attributes):
+        attributes = vars(module := self._modules[name])
+        if name not in self._refused and REASON in attributes and not _calls_class(module):
             return "something has replaced its forward"
         return self._refused.get(name) or attributes.get(REASON, "it was unpatched")
 
@@ -71,7 +72,7 @@ def patch(model: torch.nn.Module, *, preserve_format: bool = True) -> PatchRepor
             patched = subclass(original_class(module), preserve_format)
             if (proof := _likely_proof(module, patched, like)) is None:
                 continue
-            module.__class__ = patched
+            _set_class(module, patched)
             vars(module)[REASON] = proof.reason
         modules[name] = module
         norms.add(module)
@@ -83,8 +84,19 @@ def unpatch(model: torch.nn.Module) -> None:
     _check_model(model)
     for module in model.modules():
         if (original := original_class(module)) is not type(module):
-            module.__class__ = original
-            vars(module).pop(REASON, None)
+            _set_class(module, original)
+        vars(module).pop(REASON, None)
+
+
+def _set_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
+    """Accelerate's hooks keep the class's `forward` on the instance, so that follows the change."""
+    kept = [name for name, each in vars(module).items() if _is_own_forward(each, module)]
+    module.__class__ = kind
+    vars(module).update({name: types.MethodType(kind.forward, module) for name in kept})
+
+
+def _is_own_forward(attribute: object, module: torch.nn.Module) -> bool:
+    return type(attribute) is types.MethodType and attribute == types.MethodType(type(module).forward, module)
 
 
 def _check_model(model: object) -> None:
@@ -98,8 +110,10 @@ def _is_named_norm(module: torch.nn.Module) -> bool:
 
 
 def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
+    if isinstance(module, FusedModule | torch.jit.ScriptModule):
+        return False
     home = getattr(original_class(module).forward, "__module__", None) or ""
-    if isinstance(module, FusedModule) or (home.startswith("torch.") and home not in _TORCH_NORMS):
+    if home.startswith("torch.") and home not in _TORCH_NORMS:
         return False
     for child in module.children():
         if next(itertools.chain(child.parameters(), child.buffers()), None) is not None:
@@ -116,10 +130,11 @@ def _refusal(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _calls_class(attributes: dict[str, object]) -> bool:
-    """Return whether an instance's own `forward` wraps the patched one, as accelerate's hooks do."""
-    inner = getattr(attributes["forward"], "__wrapped__", None)
-    return getattr(inner, "__func__", None) is getattr(type(getattr(inner, "__self__", None)), "forward", 0)
+def _calls_class(module: torch.nn.Module) -> bool:
+    """Return whether a call reaches the class's `forward`, through any wrapper on the instance."""
+    own = vars(module)
+    kept = (*own.values(), getattr(own.get("forward"), "__wrapped__", None))
+    return "forward" not in own or any(_is_own_forward(each, module) for each in kept)
 
 
 def _likely_proof(module: torch.nn.Module, patched: type, like: torch.Tensor) -> Proof | None:

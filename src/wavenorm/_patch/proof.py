@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from wavenorm._layout import memory_order
+from wavenorm._layout import memory_order, spec_of
 from wavenorm._patch.facts import as_spec, fact, reader
 from wavenorm._patch.trace import Trace, Untraceable
 from wavenorm._rewrite.calls import activation, is_cast, is_view, parse, value
 from wavenorm._rewrite.decide import rewrite
-from wavenorm._rewrite.match import Match
+from wavenorm._rewrite.match import DeclinedError, Match
 from wavenorm._rewrite.profit import is_channels_last
 from wavenorm._runtime import dispatch
 
@@ -42,6 +42,8 @@ class Proof:
     # The attributes that the trace read, by path, and those that it found to be absent.
     facts: Mapping[str, Any]
     missing: Sequence[str]
+    # The methods and properties that it ran.
+    code: Mapping[str, Any]
 
     @functools.cached_property
     def replacement(self) -> Callable[..., Any] | None:
@@ -50,15 +52,16 @@ class Proof:
 
     @functools.cached_property
     def _read(self) -> Callable[[torch.nn.Module], tuple[Any, ...]]:
-        return reader(list(self.facts))
+        return reader([*self.facts, *self.code])
 
     def attributes(self, module: torch.nn.Module) -> tuple[Any, ...] | None:
         """Return the attributes that the trace read, or None if the proof does not hold for this module."""
         try:
-            values = self._read(module)
+            found = self._read(module)
         except AttributeError:
             return None
-        holds = list(map(fact, values)) == [*self.facts.values()]
+        values, code = found[: len(self.facts)], found[len(self.facts) :]
+        holds = [*map(fact, values), *code] == [*self.facts.values(), *self.code.values()]
         return None if not holds or (self.missing and _has_any(module, self.missing)) else values
 
     def covers(self, arguments: Sequence[Any]) -> bool:
@@ -101,7 +104,16 @@ def prove(
         absence = (why, device) if (why := dispatch.unsupported_device(device)) else None
         graph = trace.graph
     return Proof(
-        reason, trace.reduces, raised, arguments, sizes, graph, absence, trace.read, [*trace.missing]
+        reason,
+        trace.reduces,
+        raised,
+        arguments,
+        sizes,
+        graph,
+        absence,
+        trace.read,
+        [*trace.missing],
+        trace.code,
     )
 
 
@@ -111,7 +123,12 @@ class _Policy:
     matches: list[Match] = dataclasses.field(default_factory=list)
 
     def adapt(self, match: Match) -> Match:
-        if self.preserve_format and not match.is_row and is_channels_last(value(match.input)):
+        input = value(match.input)
+        axes = list(range(input.dim()))
+        formats = [axes, [0, *axes[2:], 1]] if input.dim() > 3 else [axes]
+        if match.kind == "batch" and memory_order(spec_of(input), torch.preserve_format) not in formats:
+            raise DeclinedError("for such an input, its output's strides depend on which kernel torch picks")
+        if self.preserve_format and not match.is_row and is_channels_last(input):
             later = _descendants(match.result)
             # A 3-D input with dense channels is a transposed sequence, which has no channels-last format.
             if len(match.shape) > 3 and not any(is_view(node) and not is_cast(node) for node in later):

@@ -12,7 +12,7 @@ from torch import _C
 from torch.compiler import is_compiling
 
 from wavenorm._patch import shortcut
-from wavenorm._patch.facts import fact
+from wavenorm._patch.facts import derive, fact
 from wavenorm._patch.proof import Proof, prove
 from wavenorm._runtime import dispatch
 
@@ -67,7 +67,10 @@ def subclass(original: Any, preserve_format: bool) -> Any:
 
     @functools.wraps(original.forward)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        plain = not (is_compiling() or kwargs) and shortcut.applies()
+        # A wrapper or a further subclass may still lead here after `unpatch`.
+        if is_compiling() or REASON not in self.__dict__:
+            return original.forward(self, *args, **kwargs)
+        plain = not kwargs and shortcut.applies()
         if plain and (output := shortcuts.run(self, args)) is not None:
             self.__dict__[REASON] = None
             return output
@@ -106,7 +109,7 @@ def subclass(original: Any, preserve_format: bool) -> Any:
 
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": unpatched}
-    patched = type(original)(original.__name__, (original,), {**names, **methods, "_wavenorm_proofs": proofs})
+    patched = derive(original, {**names, **methods, "_wavenorm_proofs": proofs})
     return patched
 
 

@@ -55,6 +55,7 @@ class Shortcuts:
         others = tuple(path for path in proof.facts if path not in paths)
         if any(isinstance(proof.facts[path], Child) for path in others):
             return
+        others += tuple(proof.code)
         if (paths, others) not in self._tables:
             # Another thread may be going through the tables.
             self._tables = {**self._tables, (paths, others): _Table(paths, others)}

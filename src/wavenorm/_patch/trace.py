@@ -5,6 +5,9 @@ import copy
 import functools
 import inspect
 import logging
+import random
+import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from wavenorm._patch.facts import Child, Opaque, as_spec, fact
+from wavenorm._patch.facts import Child, Opaque, as_spec, derive, fact
 from wavenorm._rewrite.calls import PRODUCTS, RESHAPES, parse
 
 # Questions about a tensor that every call with the same dtypes and ranks answers alike, and those that
@@ -22,6 +25,8 @@ from wavenorm._rewrite.calls import PRODUCTS, RESHAPES, parse
 _ABOUT_KIND = {"dtype", "device", "layout", "dim", "ndim", "ndimension", "is_cuda", "is_cpu", "is_nested"}
 _ABOUT_KIND |= {"is_floating_point", "is_complex", "element_size", "itemsize"}
 _ABOUT_SIZE = {"shape", "size", "stride", "numel", "is_contiguous", "__len__"}
+# A trace changes settings of the whole process while it runs.
+_LOCK = threading.RLock()
 
 
 class Untraceable(BaseException):
@@ -37,6 +42,8 @@ class Trace(TorchFunctionMode):
         # Facts about attributes by their dotted paths, and the paths that lead to nothing.
         self.read: dict[str, Any] = {}
         self.missing: set[str] = set()
+        # The methods and properties that ran, by paths that lead to something else once they are overridden.
+        self.code: dict[str, Any] = {}
         # Whether other sizes or strides of the arguments might have given another graph.
         self.sized = False
         # Whether it reduced anything, as far as it got.
@@ -53,7 +60,7 @@ class Trace(TorchFunctionMode):
         """Trace a call, whose last arguments go by `names`."""
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        with _quiet(), FakeTensorMode():
+        with _LOCK, _quiet(), _no_random_draws(), FakeTensorMode():
             given = [self._input("an argument", each, each) for each in facts]
             count = len(given) - len(names)
             with self:
@@ -154,7 +161,14 @@ def _watching(kind: Any) -> Any:
         if name == "__class__":
             return kind
         if name != "__dict__" and name not in vars(module) and hasattr(type(declared), "__get__"):
-            return declared.__get__(self, kind)
+            bound = declared.__get__(self, kind)
+            if isinstance(declared, types.FunctionType | classmethod):
+                trace.code[f"{prefix}{name}.__func__"] = bound.__func__
+            elif isinstance(declared, staticmethod):
+                trace.code[prefix + name] = bound
+            else:
+                trace.code[f"{prefix}__class__.{name}"] = getattr(kind, name)
+            return bound
         if not hasattr(module, name):
             trace.missing.add(prefix + name)
             raise AttributeError(name)
@@ -174,7 +188,7 @@ def _watching(kind: Any) -> Any:
         return self.forward(*args, **kwargs)
 
     methods = {"__getattribute__": get, "__getattr__": absent, "__call__": call}
-    return type(kind)(kind.__name__, (kind,), {**methods, "__setattr__": change, "__delattr__": change})
+    return derive(kind, {**methods, "__setattr__": change, "__delattr__": change})
 
 
 @contextlib.contextmanager
@@ -188,3 +202,16 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.disabled = disabled
+
+
+@contextlib.contextmanager
+def _no_random_draws() -> Iterator[None]:
+    """A trace would keep one draw for good, and leave the generator further on."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        drew = random.getstate() != state
+        random.setstate(state)
+    if drew:
+        raise Untraceable("it draws random numbers")

@@ -52,6 +52,8 @@ def check(match: Match) -> None:
     """Raise unless replacing the match changes nothing that another node sees."""
     inside, last = absorbed(match), place(match)
     results = {match.result, *match.others.values()}
+    if not results.isdisjoint(match.operands):
+        raise DeclinedError("one of its results is also one of its operands")
     derived = {match.input}
     for node in sorted(inside):
         if not derived.isdisjoint(node.all_input_nodes):

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from wavenorm._channels import functional as channels
 from wavenorm._quant import functional as quant
+from wavenorm._quant.formats import Quant
 from wavenorm._rewrite import effects
 from wavenorm._rewrite.calls import is_idle, value
 from wavenorm._rewrite.match import Match, Operand
@@ -72,6 +73,9 @@ def _row_call(graph: Graph, match: Match, arguments: dict[str, Any]) -> dict[Nod
         return graph.call_function(function, (match.input,), arguments)
 
     if match.has("quant"):
+        # A graph's source can spell only plain values.
+        format = {name: getattr(arguments["quant"], name) for name in ("dtype", "group_size", "scale_dtype")}
+        arguments["quant"] = graph.call_function(Quant, (), format)
         arguments["keep_output"] = keeps_output(match)
         if not arguments["keep_output"]:
             del arguments["out_dtype"]

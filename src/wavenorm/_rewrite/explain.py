@@ -20,7 +20,7 @@ class Explanation:
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "No norm was found."
+            return "No norm was found in the code that Dynamo compiles."
         rows = [("where", "what", "fused", "reason")]
         rows += [
             (each.where, each.what, "yes" if each.fused else "no", each.reason) for each in self.decisions

@@ -50,7 +50,7 @@ def quantized(match: Match) -> Match | None:
         if parse(magnitude).name == "abs" and (found := _scale(magnitude)) is not None:
             scale, qmax = found
             data = next(filter(None, (_codes(user, node, scale, qmax) for user in node.users)), None)
-            if data is not None and value(scale).dtype.itemsize <= 4:
+            if data is not None and value(scale).dtype.itemsize <= 4 and not value(scale).requires_grad:
                 quant = Quant(
                     value(data).dtype, group_size=int(size) if size else None, scale_dtype=value(scale).dtype
                 )
