@@ -122,7 +122,9 @@ def test_a_patched_model_saves_what_its_original_does(tmp_path):
 @pytest.mark.parametrize("patch_first", [True, False])
 def test_lora_trains_alike_with_a_norm_of_its_own(patch_first, launches):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], modules_to_save=["input_layernorm"], init_lora_weights=False
+    )
     model, input = small("llama")
     twin = copy.deepcopy(model)
     if patch_first:
@@ -132,8 +134,7 @@ def test_lora_trains_alike_with_a_norm_of_its_own(patch_first, launches):
     if not patch_first:
         wn.patch(model)
     assert_same_step(step(model, input), step(twin, input))
-    # The first norm has nothing to train before it.
-    assert len(launches) == 5
+    assert len(launches) == 6
 
 
 def test_a_large_model_patches_quickly():
