@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 os.environ["WAVENORM_STRICT"] = "1"
 os.environ.pop("WAVENORM_DISABLE", None)
 _inductor_cache = tempfile.TemporaryDirectory(prefix="wavenorm-tests-", ignore_cleanup_errors=True)
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = _inductor_cache.name
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["WAVENORM_CACHE_DIR"] = _inductor_cache.name
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
 

@@ -11,6 +11,7 @@ import torch
 
 import wavenorm as wn
 from wavenorm._accuracy import compare
+from wavenorm._gemm import op
 from wavenorm._rewrite.backend import rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
 from wavenorm._routing import autograd, call, executables
@@ -63,7 +64,13 @@ def assert_accurate(function, *args, grads=None, **kwargs):
 
 
 def forget_plans():
-    for cache in (call._prepare, autograd._prepare, executables.forward, executables.backward):
+    for cache in (
+        call._prepare,
+        autograd._prepare,
+        executables.forward,
+        executables.backward,
+        op._executable,
+    ):
         cache.cache_clear()
 
 
@@ -71,7 +78,8 @@ def forget_plans():
 def planning_for(target):
     """Run another GPU's tiles and grids on this device."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executables, "device_target", lambda device: target)
+        for module in (executables, op):
+            patch.setattr(module, "device_target", lambda device: target)
         forget_plans()
         try:
             yield

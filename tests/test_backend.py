@@ -74,7 +74,10 @@ def test_explain_names_each_module_and_its_neighbours():
         ("shortcut", "BatchNorm"),
     ]
     assert str(report).splitlines()[3].split()[:3] == ["shortcut", "BatchNorm", "yes"]
-    assert str(wn.explain(torch.sin, (randn(2),))) == "No norm was found in the code that Dynamo compiles."
+    assert (
+        str(wn.explain(torch.sin, (randn(2),)))
+        == "No norm or matrix product was found in the code that Dynamo compiles."
+    )
 
 
 def test_by_default_a_small_norm_stays_with_inductor_and_says_so():

@@ -42,3 +42,14 @@ def test_new_sequence_lengths_compile_only_a_few_kernels():
 
 def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
     assert max(compiled("images", "sm_90").values()) <= 12
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_products_use_matrix_instructions_and_fit(target):
+    script = Path(__file__).with_name("gemm_compile_cases.py")
+    found = json.loads(run_python(script, target, without=["TRITON_INTERPRET"]))
+    assert len(found) == 4 + any("float8" in each for each in TARGETS[target].dots)
+    for case, (first, *_) in found.items():
+        assert first["matrix"], case
+        assert (first["spilled_bytes"], first["widest_load_bytes"]) == (0, 16), case
+        assert first["shared_bytes"] <= TARGETS[target].shared_bytes - 1024, case

@@ -212,7 +212,7 @@ def test_any_layout(data):
 @pytest.mark.skipif(ON_GPU, reason="only the interpreter can run another GPU's waves")
 @each_quant
 def test_amd_tiles_index_correctly(quant):
-    with planning_for(TARGETS["gfx90a"]):
+    with planning_for(TARGETS["gfx942"]):
         assert_norm_quantizes(wn.layer_norm_quant, randn(5, 1100, dtype=F16), 1100, quant=quant)
 
 

@@ -3,6 +3,7 @@
 from wavenorm import nn
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._explain import plan
+from wavenorm._gemm.linear import linear
 from wavenorm._patch.model import patch, unpatch
 from wavenorm._plan import Plan
 from wavenorm._quant.formats import MXFP4, MXFP8, Quant, fp8_dtype
@@ -30,6 +31,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "layer_norm_quant",
+    "linear",
     "nn",
     "patch",
     "plan",

@@ -11,3 +11,7 @@ class FallbackError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """A call on a GPU runs the plain PyTorch reference."""
+
+
+class StoreWarning(UserWarning):
+    """A file of measurements cannot be read or written."""

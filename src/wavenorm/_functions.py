@@ -6,6 +6,7 @@ from typing import Any
 
 from wavenorm._channels import functional as channels
 from wavenorm._channels.family import CHANNELS
+from wavenorm._gemm import linear
 from wavenorm._quant import functional as quant
 from wavenorm._quant.family import QUANT
 from wavenorm._quant.formats import Format, unpack
@@ -26,6 +27,7 @@ FUNCTIONS: dict[Callable[..., Any], tuple[Family, Any]] = {
     quant.layer_norm_quant: (QUANT, True),
     quant.rms_norm_quant: (QUANT, False),
     quant.quantize: (QUANT, False),
+    linear.linear: (linear.LINEAR, None),
 }
 
 
@@ -36,6 +38,13 @@ def bind(
     family, kind = FUNCTIONS[function]
     call = inspect.signature(function).bind(*args, **kwargs)
     call.apply_defaults()
+    if family is linear.LINEAR:
+        tensors, others = linear.split_arguments(**call.arguments)
+        return (
+            family,
+            family.inputs(*tensors),
+            checked(family, family.inputs(*tensors), family.options(*others)),
+        )
     arguments = {"training": call.arguments.get("use_input_stats", True), **call.arguments}
     if family is QUANT:
         arguments = _with_quant_fields(arguments, normalize=function is not quant.quantize)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from typing import Any
 
 import torch
 
@@ -28,6 +29,8 @@ class Target:
     fp8: tuple[str, ...] = ()
     # Whether a launch can start before the previous one ends, and wait for it on the chip.
     overlaps: bool = False
+    # The dtypes that have matrix instructions, and "tf32".
+    dots: tuple[str, ...] = ("float16",)
 
     @property
     def backend(self) -> str:
@@ -40,18 +43,22 @@ class Target:
 
 
 _KIB = 1024
-_NVIDIA_FP8 = ("float8_e4m3fn", "float8_e5m2")
+_OCP_FP8, _FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz",)
+_DOTS = ("float16", "bfloat16", "int8")
+_CDNA_DOTS = (*_DOTS, "float32")
+_AMPERE_DOTS = (*_DOTS, "tf32")
+_HOPPER: dict[str, Any] = {"fp8": _OCP_FP8, "overlaps": True, "dots": _AMPERE_DOTS + _OCP_FP8}
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx90a", 64, 104, 64 * _KIB, 131072, False),
-        Target("gfx942", 64, 304, 64 * _KIB, 131072, False, ("float8_e4m3fnuz",)),
-        Target("gfx950", 64, 256, 160 * _KIB, 131072, False),
-        Target("gfx1100", 32, 96, 64 * _KIB, 98304, False),
-        Target("gfx1201", 32, 64, 64 * _KIB, 98304, False),
-        Target("sm_80", 32, 108, 164 * _KIB, 65536, True),
-        Target("sm_90", 32, 132, 228 * _KIB, 65536, True, _NVIDIA_FP8, overlaps=True),
-        Target("sm_100", 32, 148, 228 * _KIB, 65536, True, _NVIDIA_FP8, overlaps=True),
+        Target("gfx90a", 64, 104, 64 * _KIB, 131072, False, dots=_CDNA_DOTS),
+        Target("gfx942", 64, 304, 64 * _KIB, 131072, False, _FNUZ, dots=(*_CDNA_DOTS, "tf32", *_FNUZ)),
+        Target("gfx950", 64, 256, 160 * _KIB, 131072, False, dots=_CDNA_DOTS + _OCP_FP8),
+        Target("gfx1100", 32, 96, 64 * _KIB, 98304, False, dots=_DOTS),
+        Target("gfx1201", 32, 64, 64 * _KIB, 98304, False, dots=_DOTS + _OCP_FP8),
+        Target("sm_80", 32, 108, 164 * _KIB, 65536, True, dots=_AMPERE_DOTS),
+        Target("sm_90", 32, 132, 228 * _KIB, 65536, True, **_HOPPER),
+        Target("sm_100", 32, 148, 228 * _KIB, 65536, True, **_HOPPER),
     )
 }
 
@@ -71,9 +78,8 @@ def named_target(name: str) -> Target:
         return TARGETS[name]
     if re.fullmatch(r"sm_\d{2,3}", name):
         number = int(name[3:])
-        return Target(
-            name, 32, 64, 64 * _KIB, 65536, number >= 80, _NVIDIA_FP8 * (number >= 90), number >= 90
-        )
+        features = _HOPPER if number >= 90 else {"dots": _AMPERE_DOTS} if number >= 80 else {}
+        return Target(name, 32, 64, 64 * _KIB, 65536, number >= 80, **features)
     if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
         return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)
     raise ArgumentError(f"target must name a GPU, such as {', '.join(TARGETS)}, but got {name!r}")

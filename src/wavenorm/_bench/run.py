@@ -14,6 +14,7 @@ from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.contenders import CONTENDERS, drop_in_calls
 from wavenorm._bench.suites import HOST_CASES
 from wavenorm._explain import plan
+from wavenorm._timing import Call, copy_us
 
 
 @dataclasses.dataclass
@@ -63,9 +64,7 @@ def add_times(
     result: Result, case: Case, peers: Sequence[str], device: torch.device, announce: Callable[[str], None]
 ) -> None:
     """Time a copy, wavenorm and each peer that offers the case."""
-    result.times["copy"] = tuple(
-        timing.copy_us(case.least_bytes(backward), device) for backward in case.passes
-    )
+    result.times["copy"] = tuple(copy_us(case.least_bytes(backward), device) for backward in case.passes)
     for name in ("wavenorm", *peers):
         announce(name)
         try:
@@ -92,5 +91,5 @@ def host_times(device: torch.device) -> dict[str, dict[str, float]]:
     return measured
 
 
-def _step(call: timing.Call, leaves: Sequence[torch.Tensor], grad: torch.Tensor) -> Any:
+def _step(call: Call, leaves: Sequence[torch.Tensor], grad: torch.Tensor) -> Any:
     return torch.autograd.grad(call(), leaves, grad)

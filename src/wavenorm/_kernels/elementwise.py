@@ -39,6 +39,14 @@ def _quick_sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(z: tl.tensor) -> tl.tensor:
+    """Return the hyperbolic tangent. Near zero the exponential's digits would cancel, so a series serves."""
+    square = z * z
+    series = z + z * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 1 / 16, series, 2 * _sigmoid(2 * z) - 1)
+
+
+@triton.jit
 def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """Apply the named activation; an empty name is the identity."""
     if NAME == "relu":

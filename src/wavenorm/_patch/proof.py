@@ -146,7 +146,7 @@ def _rewrite(graph: Graph, policy: _Policy) -> str | None:
     given = [each for node in graph.find_nodes(op="placeholder") if (each := value(node)) is not None]
     if reason := dispatch.unsupported_dtype([each.dtype for each in given if each.is_floating_point()]):
         return reason
-    decisions = rewrite(graph, policy)
+    decisions = [decision for _, decision in rewrite(graph, policy)]
     if declined := [decision.reason for decision in decisions if not decision.fused]:
         return declined[0]
     if len(decisions) != 1:

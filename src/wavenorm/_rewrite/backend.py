@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from wavenorm._errors import ArgumentError
 from wavenorm._rewrite.decide import Decision, rewrite
+from wavenorm._rewrite.gemms import decide as gemms
 from wavenorm._rewrite.profit import BackendPolicy
 
 
@@ -23,7 +24,7 @@ def backend(
         graph: Dynamo's graph.
         example_inputs: Its inputs.
         mode: One of Inductor's modes.
-        options: "fuse" is "auto", which rewrites a norm only where that is faster, or "always".
+        options: "fuse" is "auto", which rewrites a norm or a product only where that is faster, or "always".
             "mode" stands for `mode`, which torch.compile does not take beside options. All others
             are Inductor's.
     """
@@ -50,7 +51,10 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[B
 
 def rewrite_module(module: GraphModule, policy: BackendPolicy) -> list[Decision]:
     """Rewrite a graph, and the graphs of its checkpointed regions."""
-    decisions = rewrite(module.graph, policy)
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+    # Products go first, since one may take a whole norm.
+    found = [*gemms.rewrite(module.graph, policy), *rewrite(module.graph, policy)]
+    decisions = [decision for _, decision in sorted(found, key=lambda each: places[each[0]])]
     module.recompile()
     for node in module.graph.nodes:
         if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":

@@ -14,11 +14,13 @@ _CONVOLUTION = "input weight bias stride padding dilation groups"
 # Each known call's parameters, in order. One that ends in "*" takes all further arguments.
 _PARAMETERS = {
     **dict.fromkeys(("mul", "div", "add", "sub", "matmul", "mm", "bmm", "type_as"), "input other"),
+    **dict.fromkeys(("maximum", "minimum", "expand_as"), "input other"),
+    **dict.fromkeys(("neg", "exp", "t"), "input"),
     **dict.fromkeys(("square", "sqrt", "rsqrt", "reciprocal", "abs", "round", "sigmoid", "tanh"), "input"),
     **dict.fromkeys(("float", "half", "bfloat16", "double"), "input"),
     **dict.fromkeys(("relu", "relu6", "silu", "hardswish", "mish", "selu"), "input inplace"),
     **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"), "input sizes*"),
-    **dict.fromkeys(("view_as", "reshape_as", "permute", "transpose", "movedim"), "input sizes*"),
+    **dict.fromkeys(("view_as", "reshape_as", "permute", "transpose", "movedim", "expand"), "input sizes*"),
     **dict.fromkeys(("mean", "sum", "amax", "max"), _STATISTIC),
     **dict.fromkeys(("var", "var_mean"), "input dim unbiased keepdim correction"),
     **dict.fromkeys(("batch_norm", "instance_norm"), _RUNNING),
@@ -37,6 +39,8 @@ _PARAMETERS = {
     "leaky_relu": "input negative_slope inplace",
     "hardtanh": "input min_val max_val inplace",
     "linear": "input weight bias",
+    "addmm": "input mat1 mat2 beta alpha",
+    "cat": "input dim",
     "normalize": "input p dim eps",
     "layer_norm": "input normalized_shape weight bias eps cudnn_enable",
     "rms_norm": "input normalized_shape weight eps",
@@ -49,10 +53,11 @@ _ALIASES = {
     "true_divide": "div",
     "subtract": "sub",
     "clip": "clamp",
+    "concat": "cat",
     "swapaxes": "transpose",
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "use_input_stats": "training", "train": "training"}
-_KEYWORDS |= {"dims": "sizes", "shape": "sizes", "size": "sizes"}
+_KEYWORDS |= {"dims": "sizes", "shape": "sizes", "size": "sizes", "tensors": "input"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow")
 _FUNCTIONS = {
     getattr(module, name): name
@@ -67,7 +72,7 @@ RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "
 PERMUTES = ("permute", "transpose", "movedim")
 CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "clone")
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-PRODUCTS = ("linear", "matmul", "mm", "bmm", *CONVOLUTIONS)
+PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", *CONVOLUTIONS)
 
 
 class Call(NamedTuple):
@@ -126,7 +131,11 @@ def is_tensor(argument: Any) -> bool:
 
 def shape(node: Node) -> tuple[int, ...]:
     """Return a tensor node's sizes, which may be symbolic."""
-    return tuple(value(node).shape)
+    # A size that was traced as a symbol may have been fixed since.
+    return tuple(
+        int(size) if isinstance(size, torch.SymInt) and size.node.expr.is_number else size
+        for size in value(node).shape
+    )
 
 
 def known(condition: Any) -> bool:
@@ -134,6 +143,11 @@ def known(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def hint(size: Any) -> int:
+    """Return the size that the graph was traced with, without a guard, or 0 if only the data will tell."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def same(sizes: Sequence[int], others: Sequence[int]) -> bool:

@@ -19,11 +19,11 @@ _CHANNELS_LAST = {4: (torch.channels_last,), 5: (torch.channels_last_3d,)}
 
 @dataclasses.dataclass(frozen=True)
 class Decision:
-    """What became of one norm.
+    """What became of one norm or matrix product.
 
     Attributes:
         where: Its module's path, or else its node's name.
-        what: The norm, and the neighbours that it can take.
+        what: It, and the neighbours that it can take.
         fused: Whether it became a wavenorm call.
         reason: Why, or why not.
     """
@@ -44,23 +44,30 @@ class Policy(Protocol):
         """Return why a legal rewrite is made, or raise `DeclinedError`."""
 
 
-def rewrite(graph: Graph, policy: Policy) -> list[Decision]:
-    """Rewrite a graph whose nodes have example values, in place."""
-    decisions = []
+def rewrite(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Decision]]:
+    """Rewrite the norms of a graph whose nodes have example values, in place. Yield a node of each."""
     for node in list(graph.nodes):
-        if node._erased or not (parse(node).name in library.NAMES or spelled.is_root(node)):
+        if node._erased or not is_norm(node):
             continue
-        where, what = _where(node), "something like a norm"
+        what = "something like a norm"
         try:
-            core = (spelled.match_spelled if spelled.is_root(node) else library.match_library)(node)
-            what = str(core)
-            match = _longest(core, policy)
-            what = str(match)
-            decisions.append(Decision(where, what, True, policy.approve(match)))
+            what = str(core := match_norm(node))
+            what = str(match := _longest(core, policy))
+            decision = Decision(where(node), what, True, policy.approve(match))
             emit.replace(match)
         except DeclinedError as reason:
-            decisions.append(Decision(where, what, False, str(reason)))
-    return decisions
+            decision = Decision(where(node), what, False, str(reason))
+        yield node, decision
+
+
+def is_norm(node: Node) -> bool:
+    """Return whether a node is one of torch's norms, or may be the root in a spelled one."""
+    return parse(node).name in library.NAMES or spelled.is_root(node)
+
+
+def match_norm(node: Node) -> Match:
+    """Recognize the norm at a node that `is_norm`, without its neighbours."""
+    return (spelled.match_spelled if spelled.is_root(node) else library.match_library)(node)
 
 
 def _candidates(core: Match) -> Iterator[Match]:
@@ -115,13 +122,17 @@ def _with_layout(match: Match) -> Match:
     raise DeclinedError("no memory format gives its output's strides")
 
 
-def _where(node: Node) -> str:
+def where(node: Node) -> str:
+    """Return the path of a node's module, or else its name."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     if not paths:
         return node.name
     # Dynamo gives the expression that reaches the module, such as L['self']._modules['norm'].
     parts = paths[-1].translate(str.maketrans("[]'", "...")).split(".")[1:]
-    return ".".join(part for part in parts if part not in ("", "self", "__dict__", "_modules")) or node.name
+    return (
+        ".".join(part for part in parts if part not in ("", "self", "fn", "__dict__", "_modules"))
+        or node.name
+    )
 
 
 pytree.register_dataclass(Decision, serialized_type_name="wavenorm.Decision")

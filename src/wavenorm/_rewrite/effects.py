@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Collection, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -63,19 +64,25 @@ def check(match: Match) -> None:
                 raise DeclinedError("one of its steps has another user")
             if node in results and any(user < last for user in outside):
                 raise DeclinedError("its sum is used before the norm is done")
-        if parse(node).in_place and not _is_private(node):
-            raise DeclinedError("one of its steps changes a tensor that is used elsewhere")
     if match.takes_bias and not inside.issuperset(match.input.users):
         raise DeclinedError("its convolution has another user")
+    running = [each.node for name, each in match.tensors.items() if name.startswith("running")]
+    check_steps(inside, match.operands, running, match.input if match.takes_bias else None)
 
-    touched = _storages(*inside, *match.operands)
-    running = _storages(*(each.node for name, each in match.tensors.items() if name.startswith("running")))
-    if touched & _restrided(last.graph):
+
+def check_steps(
+    steps: Collection[Node], operands: Sequence[Node], written: Sequence[Node] = (), first: Node | None = None
+) -> None:
+    """Raise unless some steps, from `first` on, can all be taken at the place of the last."""
+    if any(parse(node).in_place and not _is_private(node) for node in steps):
+        raise DeclinedError("one of its steps changes a tensor that is used elsewhere")
+    touched, changed = _storages(*steps, *operands), _storages(*written)
+    node, end = first or min(steps), max(steps)
+    if touched & _restrided(end.graph):
         raise DeclinedError("the shape of one of its tensors changes in place")
-    node, end = match.input if match.takes_bias else min(inside), max(inside)
     while node is not end:
-        if node not in inside and (
-            _switches_mode(node) or touched & _mutated(node) or running & _storages(*_arguments(node))
+        if node not in steps and (
+            _switches_mode(node) or touched & _mutated(node) or changed & _storages(*_arguments(node))
         ):
             raise DeclinedError(f"{node.name} comes between its steps, and may change what they read")
         node = node.next

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def replace(match: Match) -> None:
     """Give the users of a match's results the call's, and drop the nodes that nothing uses any more."""
     graph, inside = match.result.graph, effects.absorbed(match)
     with graph.inserting_before(effects.place(match)):
-        arguments = {name: _operand(graph, operand) for name, operand in match.tensors.items()}
+        arguments = {name: operand(graph, each) for name, each in match.tensors.items()}
         arguments |= match.options
         results = (_row_call if match.is_row else _channel_call)(graph, match, arguments)
     for old, new in results.items():
@@ -29,11 +29,16 @@ def replace(match: Match) -> None:
         old.replace_all_uses_with(new, lambda user: user not in inside)
     if match.takes_bias:
         match.input.update_arg(2, None)
-    for node in sorted(inside, reverse=True):
+    erase_unused(inside)
+
+
+def erase_unused(nodes: Collection[Node]) -> None:
+    """Drop those of some nodes that nothing else needs."""
+    for node in sorted(nodes, reverse=True):
         for idle in list(filter(is_idle, node.users)):
-            graph.erase_node(idle)
+            node.graph.erase_node(idle)
         if not node.users and not node._erased:
-            graph.erase_node(node)
+            node.graph.erase_node(node)
 
 
 def keeps_output(match: Match) -> bool:
@@ -41,9 +46,10 @@ def keeps_output(match: Match) -> bool:
     return not effects.absorbed(match).issuperset(match.result.users)
 
 
-def _operand(graph: Graph, operand: Operand) -> Node:
-    node = operand.node
-    for name, *arguments in operand.methods:
+def operand(graph: Graph, view: Operand) -> Node:
+    """Write the methods that give an operand its form."""
+    node = view.node
+    for name, *arguments in view.methods:
         node = graph.call_method(name, (node, *arguments))
     return node
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 
 from wavenorm._rewrite.backend import read_options, rewrite_module
 from wavenorm._rewrite.decide import Decision
+from wavenorm._target import named_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Explanation:
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "No norm was found in the code that Dynamo compiles."
+            return "No norm or matrix product was found in the code that Dynamo compiles."
         rows = [("where", "what", "fused", "reason")]
         rows += [
             (each.where, each.what, "yes" if each.fused else "no", each.reason) for each in self.decisions
@@ -35,19 +36,25 @@ def explain(
     kwargs: Mapping[str, Any] | None = None,
     *,
     options: Mapping[str, Any] | None = None,
+    target: str | None = None,
 ) -> Explanation:
-    """Return what `torch.compile(fn, backend="wavenorm", options=options)` would do with each norm.
+    """Return what `torch.compile(fn, backend="wavenorm", options=options)` would do.
 
-    This calls `fn(*args, **kwargs)` once, with the rewrites but without Inductor. Like torch's own
+    There is a decision for each norm and each matrix product. With a `target` such as "gfx942", which need
+    not be present, the tensors may be on any device, and a cost model decides in place of a race.
+
+    This calls `fn(*args, **kwargs)` once, without Inductor. Like torch's own
     `explain`, it makes functions that were compiled earlier compile again.
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, such as (x,), but got {type(args).__name__}")
     policy, _ = read_options(None, options)
+    if target is not None:
+        policy = dataclasses.replace(policy, target=named_target(target))
     decisions: list[Decision] = []
 
     def record(graph: GraphModule, _example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        decisions.extend(rewrite_module(graph, policy))
+        decisions.extend(rewrite_module(_copy(graph), policy))
         return graph.forward
 
     torch.compiler.reset()
@@ -56,6 +63,17 @@ def explain(
     finally:
         torch.compiler.reset()
     return Explanation(tuple(decisions))
+
+
+def _copy(module: GraphModule) -> GraphModule:
+    """Return a module whose graphs are its own, and whose example values are shared."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copied = GraphModule(module, graph)
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copied, name, _copy(child))
+    return copied
 
 
 pytree.register_dataclass(Explanation, serialized_type_name="wavenorm.Explanation")

@@ -11,9 +11,10 @@ from torch.fx import Node
 
 from wavenorm._layout import memory_order, spec_of
 from wavenorm._rewrite import effects
-from wavenorm._rewrite.calls import CONVOLUTIONS, PRODUCTS, is_cast, is_tensor, is_view, parse, value
+from wavenorm._rewrite.calls import CONVOLUTIONS, PRODUCTS, hint, is_cast, is_tensor, is_view, parse, value
 from wavenorm._rewrite.match import DeclinedError, Match
 from wavenorm._runtime import dispatch
+from wavenorm._target import Target
 
 # Below this many values, the op's host time shows more than the kernel's speed does.
 _MIN_VALUES = 2**22
@@ -25,13 +26,15 @@ class BackendPolicy:
     """Takes every legal rewrite if `always` is set, and otherwise those that win."""
 
     always: bool
+    # The GPU to decide for, if it is not the tensors' own.
+    target: Target | None = None
 
     def adapt(self, match: Match) -> Match:
         """Give convolutions and matrix products the layout and dtype that they would convert to."""
-        readers = _readers(match.result)
-        if not readers or match.has("quant"):
+        users = readers(match.result)
+        if not users or match.has("quant"):
             return match
-        calls, outputs = [parse(each) for each in readers], [value(each) for each in readers]
+        calls, outputs = [parse(each) for each in users], [value(each) for each in users]
         if not all(call.name in PRODUCTS for call in calls):
             return match
         # Under autocast, a product casts its arguments to its result's dtype.
@@ -45,18 +48,24 @@ class BackendPolicy:
             match = match.plus(memory_format=torch.preserve_format)
         return match
 
+    def check_device(self, device: torch.device) -> None:
+        """Raise if no kernel should run on a device."""
+        if self.target is not None:
+            return
+        if dispatch.disabled():
+            raise DeclinedError(dispatch.DISABLED)
+        if (reason := dispatch.unsupported_device(device.type)) is not None:
+            raise DeclinedError(reason)
+        if device.type == "cpu" and not self.always:
+            raise DeclinedError("Inductor's code is faster than the interpreter")
+
     def approve(self, match: Match) -> str:
         """Return why the rewrite is made, or raise."""
         input = value(match.input)
-        if dispatch.disabled():
-            raise DeclinedError(dispatch.DISABLED)
-        if (reason := dispatch.unsupported_device(input.device.type)) is not None:
-            raise DeclinedError(reason)
+        self.check_device(input.device)
         if self.always:
             return 'fuse is "always"'
-        if input.device.type == "cpu":
-            raise DeclinedError("Inductor's code is faster than the interpreter")
-        if _hint(input.numel()) < _MIN_VALUES:
+        if hint(input.numel()) < _MIN_VALUES:
             raise DeclinedError("it is so small that Inductor's cheaper launch wins")
         return _row_gain(match) if match.is_row else _channel_gain(match)
 
@@ -84,18 +93,18 @@ def _row_gain(match: Match) -> str:
         return "Inductor's quantizing is slower"
     if not match.trains:
         raise DeclinedError("without a backward pass, Inductor's kernel is as fast")
-    if any(parse(user).name in _POINTWISE for user in _readers(match.result, views=True)):
+    if any(parse(user).name in _POINTWISE for user in readers(match.result, views=True)):
         raise DeclinedError("Inductor fuses the step after it, for which this would store its output")
     return "Inductor's backward pass is slower"
 
 
-def _readers(node: Node, views: bool = False) -> list[Node]:
+def readers(node: Node, views: bool = False) -> list[Node]:
     """Return the users of a value, past any that hand it on unchanged and any that take only its size."""
     found = []
     for user in node.users:
         idle = is_cast(user) and parse(user).name == "dropout"
         if idle or (views and is_view(user)):
-            found += _readers(user, views)
+            found += readers(user, views)
         elif user.target != "size":
             found.append(user)
     return found
@@ -107,8 +116,3 @@ def _is_stored(node: Node, match: Match) -> bool:
         node = parse(node).input
     shared = not effects.absorbed(match).issuperset(node.users)
     return is_tensor(node) and (parse(node).name not in _POINTWISE or shared)
-
-
-def _hint(size: int) -> int:
-    """Return the size that the graph was traced with, without a guard."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size

@@ -35,7 +35,7 @@ def call(family: Family, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> A
         return _call_indirect(family, family.inputs(*inputs), family.options(*options))
 
     try:
-        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs) and family.trains
+        training = _C.is_grad_enabled() and _C._any_requires_grad(*inputs) and family.differentiable
         autocast = _C._is_any_autocast_enabled() and _autocasts(family, options, inputs[0].device)
         norm, executable = _prepare(family, options, autocast, training, *signatures(inputs))
     except (AttributeError, TypeError, RuntimeError):
@@ -74,6 +74,8 @@ def _prepare(
         raise TypeError("a tensor's value may change, so it cannot be part of a key")
     specs = family.inputs(*(fields and Spec(*fields) for fields in described))
     norm = family.resolve(family.options(*options), specs, autocast)
+    if training and not family.trains:
+        return norm, executables.NO_BACKWARD
     return norm, executables.forward(family, norm, training, *described)
 
 
@@ -89,7 +91,7 @@ def _call_indirect(family: Family, inputs: Inputs, options: Options) -> Any:
     if family.by_component is not None and _is_ragged(inputs.input):
         return family.by_component(functools.partial(call, family), inputs, options)
     norm = checked(family, inputs, options)
-    if family.trains:
+    if family.differentiable:
         results = _compute(family, inputs, norm)
     else:
         with torch.no_grad():
@@ -103,7 +105,7 @@ def _compute(family: Family, inputs: Inputs, norm: Norm) -> dict[str, torch.Tens
     if not (dispatch.transformed() or dispatch.disabled()):
         device = inputs.input.device
         reason = dispatch.unsupported_subclass(inputs) or executables.refusal(norm, inputs, device)
-        if reason is None:
+        if (reason := reason or executables.gradient_refusal(family, inputs)) is None:
             return ops.forward(family, inputs, norm)
         dispatch.report_fallback(reason, device.type)
     return family.reference(inputs, norm)

@@ -14,14 +14,23 @@ from wavenorm._target import device_target
 
 # Enough for every sequence length of a serving loop. An evicted entry costs a plan, not a compile.
 CACHE_SIZE = 8192
-_INTEGERS = (torch.uint8, torch.int32, torch.int64)
+NO_BACKWARD = "it needs gradients, and its kernel has no backward pass"
+_INTEGERS = (torch.int32, torch.int64)
 
 
 def dtype_refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None]) -> str | None:
     """Return why no kernel takes the dtypes that a norm and its tensors have, or None."""
     # The checks let integers through only as counters, indices and codes.
-    dtypes = [tensor.dtype for tensor in tensors if tensor is not None and tensor.dtype not in _INTEGERS]
+    dtypes = [tensor.dtype for tensor in tensors if tensor is not None]
+    dtypes = [dtype for dtype in dtypes if dtype.itemsize > 1 and dtype not in _INTEGERS]
     return dispatch.unsupported_dtype(dtypes + [field for field in norm if isinstance(field, torch.dtype)])
+
+
+def gradient_refusal(family: Family, tensors: Iterable[torch.Tensor | None]) -> str | None:
+    """Return why no kernel gives the gradients that a call needs, or None."""
+    if family.trains or not family.differentiable or not torch.is_grad_enabled():
+        return None
+    return NO_BACKWARD if any(tensor is not None and tensor.requires_grad for tensor in tensors) else None
 
 
 def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: torch.device) -> str | None:

@@ -16,6 +16,7 @@ def plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None)
     """Plan a call for a target, or else for its tensors' device."""
     device = inputs.input.device
     reason = dispatch.unsupported_subclass(inputs) or executables.dtype_refusal(norm, inputs)
+    reason = reason or executables.gradient_refusal(family, inputs)
     if target is None:
         reason = reason or (
             dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)

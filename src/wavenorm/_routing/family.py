@@ -51,6 +51,8 @@ class Family:
     # The caller's results in plain PyTorch.
     reference: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
 
+    # Whether its results have gradients. If it has no backward pass, the reference gives them.
+    differentiable: bool = False
     # The inputs that a call may update. Kernels do that themselves; after the op or the reference,
     # `track` does it from their results.
     updated: tuple[str, ...] = ()
@@ -64,6 +66,7 @@ class TrainableFamily(Family):
     """A family that has gradients."""
 
     trains: ClassVar[bool] = True
+    differentiable: bool = True
 
     # What backward is asked for: a flag for each input, and then what `keep` says.
     request: Any

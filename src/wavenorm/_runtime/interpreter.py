@@ -61,6 +61,14 @@ def _repair_numerics() -> None:
         result = op(_decode(left), _decode(right))
         return _encode(result, tl.int1 if result.dtype == np.bool_ else left.dtype.scalar)
 
+    def dot(_: Any, left: Any, right: Any, total: Any, precision: Any, _imprecise: Any) -> Any:
+        operands = [_decode(each).astype(total.data.dtype) for each in (left, right)]
+        if precision == interpreter._ir.INPUT_PRECISION.TF32:
+            # The instruction ignores the last 13 bits.
+            operands = [(each.view(np.int32) & -(2**13)).view(each.dtype) for each in operands]
+        return interpreter.TensorHandle(np.matmul(*operands) + total.data, total.dtype.scalar)
+
+    builder.create_dot = dot
     builder.cast_impl = cast
     builder.create_fp_to_fp = convert
     builder.binary_op = binary_op
@@ -88,6 +96,20 @@ def _repair_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor
+
+
+def _repair_fnuz() -> None:
+    """Before Triton 3.8, the interpreter has gfx942's fp8 type but cannot convert to it."""
+    shipped = interpreter._patch_lang_core
+
+    def patch_core(language: Any, scope: Any) -> None:
+        shipped(language, scope)
+        to_ir = language.dtype.to_ir
+        scope.set_attr(
+            language.dtype, "to_ir", lambda self, builder: self if self.is_fp8e4b8() else to_ir(self, builder)
+        )
+
+    interpreter._patch_lang_core = patch_core
 
 
 def _patch_language_once_per_launch() -> None:
@@ -147,6 +169,7 @@ def repair() -> None:
     _repair_numerics()
     _repair_sums()
     _repair_loop_bounds()
+    _repair_fnuz()
     _patch_language_once_per_launch()
     _remember_types()
     # Every integer sum is otherwise done again in 64 bits, for an assertion that is switched off.

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from wavenorm._kernels.arguments import Codec, Link, Operand, Steps, Tile
+from wavenorm._kernels.arguments import Codec, Link, Steps, Tile
 from wavenorm._kernels.channel_arguments import ChannelSteps
+from wavenorm._kernels.gemm_arguments import GemmTile, Generated
 from wavenorm._plan import Launch
 
 
@@ -52,9 +53,13 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tupl
         if isinstance(value, Link) and interpreting():
             # The interpreter runs one launch at a time, and has no instruction to wait with.
             return Link()
-        if isinstance(value, Tile | Steps | Codec | ChannelSteps | Link):
+        if isinstance(value, Tile | Steps | Codec | ChannelSteps | GemmTile | Link):
             return value
-        if isinstance(value, Operand):
+        if isinstance(value, Generated):
+            from wavenorm._runtime.generated import device_function
+
+            return device_function(value.source)
+        if hasattr(value, "pointer"):
             value = value._replace(pointer=tensor_named(value.pointer))
         if hasattr(value, "_fields"):
             return value._make(lower(item, name.isupper()) for name, item in value._asdict().items())

@@ -19,6 +19,8 @@ from wavenorm._plan import Launch, Plan
 from wavenorm._runtime.kernels import compile_options, kernel_arguments, load_kernel
 from wavenorm._target import Target
 
+_MATRIX_INSTRUCTION = r"\b(v_mfma|v_wmma|tcgen05\.mma|wgmma|mma(?=\.sync))"
+
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
@@ -29,6 +31,8 @@ class Resources:
     spilled_bytes: int
     shared_bytes: int
     widest_load_bytes: int
+    # The kind of matrix instruction, or an empty string.
+    matrix: str
 
 
 class _Pointer:
@@ -120,5 +124,7 @@ def resources(plan: Plan, target: Target) -> list[Resources]:
             registers, spilled, widest = _amd_usage(compiled.asm["amdgcn"])
         else:
             registers, spilled, widest = _nvidia_usage(compiled.asm["cubin"], compiled.asm["ptx"])
-        reports.append(Resources(launch.kernel, registers, spilled, compiled.metadata.shared, widest))
+        assembly = compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
+        matrix = next(iter(re.findall(_MATRIX_INSTRUCTION, assembly)), "")
+        reports.append(Resources(launch.kernel, registers, spilled, compiled.metadata.shared, widest, matrix))
     return reports

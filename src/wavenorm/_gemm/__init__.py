@@ -1,0 +1,1 @@
+"""Matrix products with elementwise work fused in: what the backend rewrites to, and `wavenorm.linear`."""

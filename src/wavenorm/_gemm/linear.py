@@ -1,0 +1,201 @@
+"""`wavenorm.linear`, and its family for routing."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wavenorm._activations import Activation
+from wavenorm._checks import FLOATS, check_activation, check_tensor, float_dtype
+from wavenorm._errors import ArgumentError
+from wavenorm._gemm import reference
+from wavenorm._gemm.capability import FP8
+from wavenorm._gemm.formula import Formula, Step
+from wavenorm._gemm.planner import plan_gemm
+from wavenorm._gemm.problem import Gemm, Source, Term, allows_tf32
+from wavenorm._layout import Spec, dense
+from wavenorm._plan import Plan
+from wavenorm._quant.quantized import Quantized
+from wavenorm._routing.call import call, register
+from wavenorm._routing.family import Family, Specs, present
+from wavenorm._target import Target
+
+_CODES = (torch.int8, *FP8)
+_IDENTITY = Formula((Step("input"),), (0,))
+
+
+class Inputs(NamedTuple):
+    """A call's tensors, in the order that its product takes them."""
+
+    input: Any
+    weight: Any
+    input_scale: Any
+    weight_scale: Any
+    bias: Any
+
+
+class Options(NamedTuple):
+    """A call's other arguments, after the two settings of torch's that it follows."""
+
+    autocast_dtype: torch.dtype | None
+    tf32: bool
+    activation: Any
+    out_dtype: Any
+
+
+class Linear(NamedTuple):
+    """What a call computes. `dtype` is that of the operands, or None if they are both codes."""
+
+    dtype: torch.dtype | None
+    tf32: bool
+    activation: str | None
+    out_dtype: torch.dtype
+
+
+def linear(
+    input: Tensor | Quantized,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    weight_scale: Tensor | None = None,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Apply `torch.nn.functional.linear`, to codes too, with scales and an activation fused in.
+
+        output = activation((input @ weight.T) * input.scale * weight_scale + bias)
+
+    The kernel has no backward pass, so a call that needs gradients runs plain PyTorch.
+
+    Args:
+        input: Floats of shape (..., in), or int8 or fp8 codes with one scale for each row.
+        weight: Of shape (out, in). It has the input's dtype, or beside floats it may be int8 or fp8.
+        bias: Of shape (out,).
+        weight_scale: Of shape (out,) or (out, 1), or a single value.
+        activation: As for `layer_norm`.
+        out_dtype: By default the input's, or autocast's. For codes it is bfloat16.
+    """
+    return call(LINEAR, *split_arguments(input, weight, bias, weight_scale, activation, out_dtype))
+
+
+def split_arguments(
+    input: Any, weight: Any, bias: Any, weight_scale: Any, activation: Any, out_dtype: Any
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Return the fields of `Inputs` and of `Options`."""
+    scale = None
+    if isinstance(input, Quantized):
+        if input._layout[:2] != (None, "row"):
+            raise ArgumentError(
+                "input must have one scale for each row, so no group_size and no scale_layout"
+            )
+        input, scale = input.data, input.scale
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight must be a tensor, but got {type(weight).__name__}")
+    kind = weight.device.type
+    autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    tf32 = autocast is None and getattr(input, "dtype", None) == torch.float32 and allows_tf32()
+    return (input, weight, scale, weight_scale, bias), (autocast, tf32, activation, out_dtype)
+
+
+def _resolve(options: Options, inputs: Inputs, _to_float32: bool) -> Linear:
+    check_activation(options.activation)
+    dtype = None if inputs.input_scale is not None else inputs.input.dtype
+    if dtype in FLOATS[:3] and options.autocast_dtype is not None:
+        dtype = options.autocast_dtype
+    elif inputs.weight.dtype != inputs.input.dtype and (dtype is None or inputs.weight.dtype not in _CODES):
+        others = "" if dtype is None else ", int8 or fp8"
+        raise ArgumentError(
+            f"weight must be {inputs.input.dtype} as input is{others}, but is {inputs.weight.dtype}"
+        )
+    out_dtype = float_dtype("out_dtype", options.out_dtype, dtype or torch.bfloat16)
+    resolved = Linear(dtype, options.tf32, options.activation, out_dtype)
+    _check(resolved, present(inputs._fields, inputs))
+    return resolved
+
+
+def _check(resolved: Linear, tensors: Any) -> None:
+    input, weight = tensors["input"], tensors["weight"]
+    if input.dtype not in (_CODES if resolved.dtype is None else FLOATS):
+        raise ArgumentError(f"input must be floats, or a Quantized of int8 or fp8, but is {input.dtype}")
+    if len(weight.shape) != 2 or tuple(input.shape[-1:]) != (weight.shape[1],):
+        raise ArgumentError(
+            f"input and weight must have the shapes (..., in) and (out, in), but have"
+            f" {tuple(input.shape)} and {tuple(weight.shape)}"
+        )
+    check_tensor("weight", weight, input.device, (*FLOATS, *_CODES))
+    columns = weight.shape[0]
+    shapes = {
+        "input_scale": [(*input.shape[:-1], 1)],
+        "weight_scale": [(columns,), (columns, 1), (), (1,), (1, 1)],
+        "bias": [(columns,)],
+    }
+    for name in [name for name in shapes if name in tensors]:
+        check_tensor(name, tensors[name], input.device)
+        if not any(tuple(tensors[name].shape) == each for each in shapes[name]):
+            raise ArgumentError(
+                f"{name} must have the shape {shapes[name][0]}, but has {tuple(tensors[name].shape)}"
+            )
+
+
+def _gemm(resolved: Linear, tensors: Any) -> Gemm:
+    input, weight = tensors["input"], tensors["weight"]
+    by_row = Source((0, len(input.shape) - 1, 1))
+    steps, sources = [Step("input")], []
+    for name, op in (("input_scale", "mul"), ("weight_scale", "mul"), ("bias", "add")):
+        if name in tensors:
+            rank = len(tensors[name].shape)
+            sources.append(Source((0, rank, 0) if name == "input_scale" else (0, 0, rank)))
+            steps += [Step("input", number=len(sources)), Step(op, (len(steps) - 1, len(steps)))]
+    if resolved.activation is not None:
+        steps.append(Step(resolved.activation, (len(steps) - 1,)))
+    return Gemm(
+        Term(_IDENTITY, (by_row,)),
+        Term(_IDENTITY, (Source((0, 1, 1)),)),
+        Term(Formula(tuple(steps), (len(steps) - 1,)), tuple(sources)),
+        depth=weight.shape[1],
+        batch_rank=0,
+        dtype=resolved.dtype or input.dtype,
+        out_dtype=resolved.out_dtype,
+        tf32=resolved.tf32,
+    )
+
+
+def _shape(tensors: Any) -> tuple[int, ...]:
+    return (*tensors["input"].shape[:-1], tensors["weight"].shape[0])
+
+
+def _outputs(resolved: Linear, specs: Specs, _statistics: bool) -> dict[str, Spec]:
+    return {"output": dense(_shape(specs), resolved.out_dtype, specs["input"].device)}
+
+
+def _plan(resolved: Linear, specs: Specs, _statistics: bool, target: Target) -> Plan:
+    if (scale := specs.get("weight_scale")) is not None and scale.numel == 1:
+        specs = {**specs, "weight_scale": scale._replace(shape=(), strides=())}
+    return plan_gemm(_gemm(resolved, specs), _shape(specs), specs, target)
+
+
+def _reference(inputs: Inputs, resolved: Linear) -> dict[str, Tensor]:
+    tensors = present(inputs._fields, inputs)
+    return {"output": reference.output(_gemm(resolved, tensors), _shape(tensors), list(tensors.values()))}
+
+
+LINEAR = Family(
+    name="linear",
+    inputs=Inputs,
+    options=Options,
+    norm=Linear,
+    outputs=("output",),
+    resolve=_resolve,
+    check_against=_check,
+    autocast_op=lambda _: "aten::linear",
+    result=lambda tensors: tensors["output"],
+    forward_outputs=_outputs,
+    plan_forward=_plan,
+    reference=_reference,
+    differentiable=True,
+)
+register(
+    LINEAR,
+    "(Tensor input, Tensor weight, Tensor? input_scale, Tensor? weight_scale, Tensor? bias,"
+    " ScalarType? dtype, bool tf32, str? activation, ScalarType out_dtype) -> Tensor[]",
+)

@@ -1,0 +1,60 @@
+"""The operator that the backend writes into a graph. It is private: no stored program holds it."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from wavenorm._gemm import reference
+from wavenorm._gemm.planner import plan_gemm
+from wavenorm._gemm.problem import from_text
+from wavenorm._gemm.tiles import Tiling
+from wavenorm._layout import Signature, Spec, signatures
+from wavenorm._routing.executables import CACHE_SIZE
+from wavenorm._runtime import dispatch
+from wavenorm._runtime.launch import Executable
+from wavenorm._target import device_target
+
+NAMES = ("input", *(f"tensor_{index}" for index in range(1, 32)))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _executable(
+    text: str, shape: tuple[int, ...], tiling: tuple[int, ...], *described: Signature
+) -> Executable | str:
+    inputs = {name: Spec(*fields or ()) for name, fields in zip(NAMES, described, strict=False)}
+    device = inputs["input"].device
+    if (reason := dispatch.unsupported_device(device.type)) is not None:
+        return reason
+    plan = plan_gemm(
+        from_text(text), shape, inputs, device_target(device), Tiling(*tiling) if tiling else None
+    )
+    return plan.reason or Executable(plan)
+
+
+def _run(tensors: list[torch.Tensor], text: str, shape: Sequence[int], tiling: Sequence[int]) -> torch.Tensor:
+    if not dispatch.disabled():
+        executable = _executable(text, tuple(shape), tuple(tiling), *signatures(tensors))
+        if not isinstance(executable, str):
+            return executable.run(dict(zip(NAMES, tensors, strict=False)))["output"]
+        dispatch.report_fallback(executable, tensors[0].device.type)
+    return reference.output(from_text(text), shape, tensors)
+
+
+def _fake(
+    tensors: list[torch.Tensor], text: str, shape: Sequence[int], _tiling: Sequence[int]
+) -> torch.Tensor:
+    return tensors[0].new_empty(shape, dtype=from_text(text).out_dtype)
+
+
+# A tiling is chosen for certain strides, so a compiler must keep them.
+torch.library.define(
+    "wavenorm::_gemm",
+    "(Tensor[] tensors, str text, SymInt[] shape, int[] tiling) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+torch.library.impl("wavenorm::_gemm", "default", _run)
+torch.library.register_fake("wavenorm::_gemm", _fake)
+
+# Takes a product as text, its output's shape, and a tiling or else no numbers.
+fused_gemm = torch.ops.wavenorm._gemm.default

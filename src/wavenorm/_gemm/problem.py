@@ -1,0 +1,101 @@
+"""A fused product as a hashable value.
+
+    product = left(batch, rows, depth) @ right(batch, columns, depth).T
+    output  = epilogue(product, tensors of (batch, rows, columns))
+
+Each of the three is a formula over tensors that have those three groups of axes. A group may have several
+axes, or none if the tensor does not vary along it. So a view or a broadcast is only a matter of strides.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from wavenorm._gemm.formula import Formula, Step
+from wavenorm._plan import dtype_name
+
+_T = TypeVar("_T")
+
+
+class Source(NamedTuple):
+    """How many of a tensor's axes are in each group."""
+
+    ranks: tuple[int, int, int]
+    # Where it starts along the second group, if it is one piece of a concatenation.
+    start: int | None = None
+
+    def split(self, values: Sequence[_T]) -> list[Sequence[_T]]:
+        """Sort a value for each axis into the groups."""
+        batch, first, _ = self.ranks
+        return [values[:batch], values[batch : batch + first], values[batch + first :]]
+
+
+class Term(NamedTuple):
+    """A formula, and the tensors that are its inputs. An epilogue's inputs start with the products."""
+
+    formula: Formula
+    sources: tuple[Source, ...]
+
+
+class Gemm(NamedTuple):
+    """What a fused product computes. Its tensors are the three terms', in order."""
+
+    # With `eps`, its second result is what an RMSNorm measures, and its first lacks that norm's rstd.
+    left: Term
+    # Each of its results makes a product with the same left operand.
+    right: Term
+    epilogue: Term
+    depth: int
+    # The output's leading axes that are batches. The others but the last are rows.
+    batch_rank: int
+    # The dtype in which the operands are multiplied.
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    tf32: bool = False
+    eps: float | None = None
+
+    @property
+    def terms(self) -> tuple[Term, Term, Term]:
+        """The left operand, the right one and the epilogue."""
+        return self.left, self.right, self.epilogue
+
+    @property
+    def products(self) -> int:
+        """The number of products."""
+        return len(self.right.formula.results)
+
+    def sizes(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """Return the batches, rows and columns of an output."""
+        return math.prod(shape[: self.batch_rank]), math.prod(shape[self.batch_rank : -1]), shape[-1]
+
+    def by_term(self, tensors: Sequence[_T]) -> list[list[tuple[Source, _T]]]:
+        """Pair each term's sources with their tensors."""
+        remaining = iter(tensors)
+        return [[(source, next(remaining)) for source in term.sources] for term in self.terms]
+
+
+def to_text(gemm: Gemm) -> str:
+    """Return a product as a string, which an op can take."""
+    return json.dumps(gemm, default=dtype_name, separators=(",", ":"))
+
+
+def from_text(text: str) -> Gemm:
+    """Undo `to_text`."""
+
+    def term(formula: Any, sources: Any) -> Term:
+        steps = tuple(Step(op, tuple(arguments), number) for op, arguments, number in formula[0])
+        return Term(
+            Formula(steps, tuple(formula[1])), tuple(Source(tuple(ranks), at) for ranks, at in sources)
+        )
+
+    left, right, epilogue, depth, batch_rank, dtype, out_dtype, *rest = json.loads(text)
+    dtypes = getattr(torch, dtype), getattr(torch, out_dtype)
+    return Gemm(term(*left), term(*right), term(*epilogue), depth, batch_rank, *dtypes, *rest)
+
+
+def allows_tf32() -> bool:
+    """Return whether torch's own float32 products may use TF32."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

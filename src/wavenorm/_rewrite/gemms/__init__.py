@@ -1,0 +1,1 @@
+"""The pass that fuses a matrix product with its neighbours."""

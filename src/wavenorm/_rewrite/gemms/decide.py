@@ -1,0 +1,80 @@
+"""The pass: grow each product, ask the policy, and write the kernel's op in its place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from wavenorm._gemm.op import fused_gemm
+from wavenorm._gemm.problem import to_text
+from wavenorm._gemm.tiles import Tiling
+from wavenorm._rewrite import emit
+from wavenorm._rewrite.calls import known, parse, shape, value
+from wavenorm._rewrite.decide import Decision, where
+from wavenorm._rewrite.gemms import profit
+from wavenorm._rewrite.gemms.grow import Fusion, Norms, fuse
+from wavenorm._rewrite.gemms.products import NAMES, match_product
+from wavenorm._rewrite.match import DeclinedError
+from wavenorm._rewrite.profit import BackendPolicy
+
+
+def rewrite(graph: Graph, policy: BackendPolicy) -> Iterator[tuple[Node, Decision]]:
+    """Rewrite a graph's products in place. Yield each one's node, and what became of it."""
+    norms = Norms(graph)
+    for node in list(graph.nodes):
+        if not node._erased and parse(node).name in NAMES:
+            yield node, _decide(node, norms, policy)
+
+
+def _decide(node: Node, norms: Norms, policy: BackendPolicy) -> Decision:
+    what, note = parse(node).name, ""
+    try:
+        product = match_product(node)
+        chosen = None
+        if product.left in norms.roots:
+            try:
+                fusion = fuse(product, norms, not policy.always, takes_norm=True)
+                chosen = profit.approve(fusion, policy)
+            except DeclinedError as error:
+                note = f"; the norm before it is left out, since {error}"
+        if chosen is None:
+            fusion = fuse(product, norms, not policy.always, takes_norm=False)
+            what = fusion.what
+            chosen = profit.approve(fusion, policy)
+    except DeclinedError as reason:
+        return Decision(where(node), what, False, f"{reason}{note * (str(reason) not in note)}")
+    decision = Decision(where(node), fusion.what, True, chosen[0] + note)
+    _replace(fusion, chosen[1])
+    return decision
+
+
+def _replace(fusion: Fusion, tiling: Tiling | None) -> None:
+    result, graph = fusion.result, fusion.result.graph
+
+    def spelled(argument: Any) -> Any:
+        return _size_node(result, argument) if isinstance(argument, torch.SymInt) else argument
+
+    with graph.inserting_before(result):
+        tensors = [
+            emit.operand(graph, each._replace(methods=map_aggregate(each.methods, spelled)))
+            for each in fusion.tensors
+        ]
+        sizes = list(map(spelled, shape(result)))
+        call = graph.call_function(fused_gemm, (tensors, to_text(fusion.gemm), sizes, list(tiling or ())))
+    call.meta["example_value"] = value(result)
+    result.replace_all_uses_with(call)
+    emit.erase_unused(fusion.nodes)
+
+
+def _size_node(before: Node, size: torch.SymInt) -> Node:
+    """Return a node for a symbolic size, from the first node that has it."""
+    for node in before.graph.nodes:
+        found = value(node)
+        if isinstance(found, torch.SymInt) and known(found == size):
+            return node
+        for axis, each in enumerate(found.shape if isinstance(found, torch.Tensor) else ()):
+            if isinstance(each, torch.SymInt) and known(each == size):
+                return before.graph.call_method("size", (node, axis))
+    raise AssertionError("every size of a product is one of its operands'")

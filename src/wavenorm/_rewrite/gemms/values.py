@@ -1,0 +1,201 @@
+"""A graph's elementwise nodes as values over stored tensors, which become a product's formulas."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from wavenorm._gemm.capability import READABLE
+from wavenorm._gemm.formula import OPERATIONS, Formula, Step
+from wavenorm._gemm.problem import Source, Term
+from wavenorm._rewrite import calls
+from wavenorm._rewrite.calls import hint, is_tensor, parse, shape, value
+from wavenorm._rewrite.gemms import views
+from wavenorm._rewrite.gemms.views import Frame
+from wavenorm._rewrite.match import DeclinedError, Operand
+from wavenorm._runtime.dispatch import KERNEL_DTYPES
+
+MAX_TENSORS = 4
+_MAX_DEPTH = 16
+# A tile then lies within one piece of a concatenation, and its loads stay wide.
+_PIECE_MULTIPLE = 64
+# A step may read this much more than its result holds, which leaves room for scales and biases.
+_EXTRA_READING = 1.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A stored tensor as a product reads it."""
+
+    node: Node
+    frame: Frame = dataclasses.field(compare=False)
+    start: int | None
+    # Symbolic sizes cannot be hashed, so this stands for the frame.
+    key: str
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that are read."""
+        sizes = [axis.size for group in self.frame for axis in group if axis.dim is not None]
+        return hint(math.prod(sizes)) * value(self.node).itemsize
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A `Step` on other values, or a "leaf". With it go all the leaves and nodes that it stands for."""
+
+    op: str
+    arguments: tuple["Value", ...] = ()
+    number: float = 0
+    leaves: frozenset[Leaf] = frozenset()
+    nodes: frozenset[Node] = frozenset()
+
+    def covering(self, *nodes: Node) -> "Value":
+        """Add nodes."""
+        return dataclasses.replace(self, nodes=self.nodes.union(nodes))
+
+
+def apply(op: str, *arguments: Value | float, number: float = 0) -> Value:
+    """Return an operation on values and constants."""
+    given = tuple(each if isinstance(each, Value) else Value("number", number=each) for each in arguments)
+    leaves, nodes = (
+        frozenset().union(*(getattr(each, name) for each in given)) for name in ("leaves", "nodes")
+    )
+    return Value(op, given, number, leaves, nodes)
+
+
+def elementwise(node: Node, read: Callable[[Node], Value]) -> Value | None:
+    """Return a node as steps on its arguments' values, if it is elementwise and the table has it."""
+    call = parse(node)
+    if not is_tensor(node) or value(node).dtype not in KERNEL_DTYPES or not call.name:
+        return None
+
+    def argument(name: str) -> Value | float:
+        given = call.get(name)
+        if is_tensor(given):
+            return read(given)
+        # A symbolic integer is a size, which changes too often to be fixed.
+        number = None if isinstance(value(given), torch.SymInt) else calls.fixed(given)
+        if number is None or not abs(number) <= torch.finfo(torch.float32).max:
+            raise DeclinedError(f"{node.name} takes a number that is not a finite constant")
+        return number
+
+    exponent = 2 if call.name == "square" else calls.number(call.get("exponent"))
+    if call.name in calls.CASTS or calls.is_cast(node):
+        result = read(call.input)
+    elif (name := calls.activation(node)) is not None:
+        result = apply(name, argument("input"))
+    elif call.name in OPERATIONS and call.name != "leaky_relu":
+        result = apply(call.name, *map(argument, ("input", "other")[: 1 + ("other" in call.arguments)]))
+    elif call.name in ("clamp", "clamp_min"):
+        result = read(call.input)
+        for op, bound in (("maximum", "min"), ("minimum", "max")):
+            result = result if call.get(bound) is None else apply(op, result, argument(bound))
+    elif exponent in (2, 3):
+        result = apply("mul", base := argument("input"), base)
+        result = result if exponent == 2 else apply("mul", result, base)
+    else:
+        return None
+    return result.covering(node)
+
+
+class Reader:
+    """Reads a node through as many of the steps before it as a product can take."""
+
+    def __init__(self, device: torch.device, stops: Collection[Node] | None, thrifty: bool) -> None:
+        """It takes no step in `stops`, which if None is all, and if `thrifty` none that reads more."""
+        self._device, self._stops, self._thrifty = device, stops, thrifty
+        self._known: dict[Leaf, Value] = {}
+
+    def read(self, node: Node, frame: Frame, start: int | None = None, depth: int = _MAX_DEPTH) -> Value:
+        """Return a node's value, or raise if no kernel could read it."""
+        from torch._subclasses.fake_tensor import FakeTensor
+
+        tensor, leaf = value(node), Leaf(node, frame, start, repr(frame))
+        if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
+            raise DeclinedError("the kernel takes plain strided tensors")
+        if tensor.dtype not in READABLE or tensor.device != self._device:
+            raise DeclinedError(
+                f"the kernel cannot read {node.name}, which is {tensor.dtype} on {tensor.device}"
+            )
+        if depth > 0 and leaf in self._known:
+            return self._known[leaf]
+        result = Value("leaf", leaves=frozenset([leaf]))
+        if depth > 0 and self._stops is not None and node not in self._stops and not parse(node).in_place:
+            # If all that lies before it is too much, its own step may still fit.
+            steps = (self._steps(leaf, further) for further in (depth - 1, 0))
+            result = self._known[leaf] = next(
+                (each for each in steps if each and self._fits(each, leaf)), result
+            )
+        return result
+
+    def broadcast(self, node: Node, sizes: Sequence[Any], frame: Frame, *place: Any) -> Value:
+        """Read a node that is broadcast to a shape whose frame is given."""
+        if (inner := views.broadcast(frame, sizes, shape(node))) is None:
+            raise DeclinedError(f"whether {node.name} is broadcast depends on the data")
+        return self.read(node, inner, *place)
+
+    def _steps(self, leaf: Leaf, depth: int) -> Value | None:
+        node, frame, start, call = leaf.node, leaf.frame, leaf.start, parse(leaf.node)
+        try:
+            if call.name == "cat":
+                return self._joined(leaf, depth)
+            if is_tensor(call.get("input")) and (inner := views.through(node, frame)) is not None:
+                return self.read(call.input, inner, start, depth).covering(node)
+            return elementwise(node, lambda each: self.broadcast(each, shape(node), frame, start, depth))
+        except DeclinedError:
+            return None
+
+    def _joined(self, leaf: Leaf, depth: int) -> Value | None:
+        """Take a concatenation along the one axis that is the product's rows or columns."""
+        call, sizes = parse(leaf.node), shape(leaf.node)
+        pieces, dim = call.input, call.get("dim", 0)
+        if not isinstance(pieces, list | tuple) or type(dim) is not int or len(leaf.frame.first) != 1:
+            return None
+        (axis,), dim = leaf.frame.first, dim % len(sizes)
+        lengths = [shape(each)[dim] if len(shape(each)) == len(sizes) else None for each in pieces]
+        if axis.dim != dim or not views.is_whole(axis, sizes[dim]):
+            return None
+        if any(type(each) is not int or each == 0 or each % _PIECE_MULTIPLE for each in lengths):
+            return None
+        result, start = None, leaf.start or 0
+        for piece, length in zip(pieces, lengths, strict=True):
+            part = self.read(piece, leaf.frame._replace(first=(axis._replace(size=length),)), start, depth)
+            result = part if result is None else apply("join", result, part, number=start)
+            start += length or 0
+        return result and result.covering(leaf.node)
+
+    def _fits(self, steps: Value, stored: Leaf) -> bool:
+        if steps.op == "leaf" and {value(each.node).dtype for each in steps.leaves} == {
+            value(stored.node).dtype
+        }:
+            # A view of a stored tensor is read as it stands.
+            return False
+        nbytes = sum(each.nbytes for each in steps.leaves)
+        return len(steps.leaves) <= MAX_TENSORS and not (
+            self._thrifty and nbytes > _EXTRA_READING * stored.nbytes
+        )
+
+
+def term(results: Iterable[Value], products: int = 0) -> tuple[Term, list[Operand]]:
+    """Return values as a term, and its tensors. An epilogue's first inputs are its products."""
+    steps: dict[Step, int] = {}
+    leaves: dict[Leaf, int] = {}
+    positions: dict[Value, int] = {}
+
+    def position(each: Value) -> int:
+        if each not in positions:
+            step = Step(each.op, tuple(map(position, each.arguments)), each.number)
+            if each.op == "leaf":
+                (leaf,) = each.leaves
+                step = Step("input", number=products + leaves.setdefault(leaf, len(leaves)))
+            positions[each] = steps.setdefault(step, len(steps))
+        return positions[each]
+
+    outputs = tuple(map(position, results))
+    arranged = [views.arranged(leaf.node, leaf.frame) for leaf in leaves]
+    sources = tuple(Source(ranks, leaf.start) for leaf, (_, ranks) in zip(leaves, arranged, strict=True))
+    return Term(Formula(tuple(steps), outputs), sources), [operand for operand, _ in arranged]
