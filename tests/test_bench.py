@@ -8,10 +8,11 @@ from support import DEVICE, ON_GPU, leaf, run_python
 import wavenorm as wn
 from wavenorm import _cli
 from wavenorm._accuracy import compare
-from wavenorm._bench import cases, contenders, models, report, run, steps, suites
+from wavenorm._bench import cases, contenders, models, products, report, run, steps, suites
 from wavenorm._bench.run import Result
 from wavenorm._quant import functional as quant
 from wavenorm._rows import functional
+from wavenorm._runtime.launch import Executable
 
 
 def test_the_command_checks_a_shape_and_writes_json(tmp_path):
@@ -33,6 +34,7 @@ def test_the_command_checks_a_shape_and_writes_json(tmp_path):
         (["--shape", "8x96", "--channels-last"], "only image ops"),
         (["--json", "no/such/folder/out.json"], "--json must name a file"),
         (["--plot", "out.txt"], "--plot must end in"),
+        (["--op", "gemm_w8", "--shape", "8x96"], "rows x depth x columns"),
         (["--model", "all", "--op", "rms"], "--model takes none of"),
     ],
 )
@@ -102,6 +104,19 @@ def test_eager_and_wavenorm_are_given_the_same_work(op):
         tensors = case.tensors(DEVICE)
         ours, eager = (contenders.CONTENDERS[name](case)(**tensors) for name in ("wavenorm", "eager"))
         torch.testing.assert_close(ours, eager, check_stride=True)
+
+
+@pytest.mark.parametrize("op", products.PRODUCTS)
+def test_a_product_is_checked_and_a_wrong_one_noticed(op, monkeypatch):
+    case = products.ProductCase(op, (4, 64, 32))
+    tensors, (eager,) = case.tensors(DEVICE), case.contenders("eager")
+    assert case.least_bytes(backward=False) == sum(
+        each.nbytes for each in (*tensors.values(), eager(**tensors))
+    )
+    assert run.check(case, DEVICE).faults == []
+    right = Executable.run
+    monkeypatch.setattr(Executable, "run", lambda *given: {"output": right(*given)["output"] * 1.05})
+    assert "output is off by" in run.check(case, DEVICE).faults[0]
 
 
 def test_the_table_and_the_plot(tmp_path):

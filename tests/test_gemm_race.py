@@ -155,6 +155,7 @@ def test_a_folder_that_cannot_be_made_costs_only_a_warning(folder):
     folder.write_text("")
     with pytest.warns(StoreWarning, match="cannot add"):
         _store.save(NAME, "a", 1)
+    assert _store.load(NAME) == {"a": 1}
 
 
 def save_many(writer):

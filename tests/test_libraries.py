@@ -1,12 +1,13 @@
 """`patch` and the backend on the models of transformers, diffusers, timm and PEFT."""
 
 import copy
+import runpy
 import time
 
 import pytest
 import torch
 from census import census
-from support import BF16, DEVICE, ON_GPU, channels_last, randn, rewritten
+from support import BF16, DEVICE, ON_GPU, ROOT, channels_last, randn, rewritten
 
 import wavenorm as wn
 
@@ -86,6 +87,22 @@ def test_a_rewritten_model_has_the_same_loss_and_gradients(name):
     compiled, decisions = rewritten(model)
     assert_same_step(step(compiled, input), step(model, input))
     assert sorted(each.where for each in decisions if each.fused) == sorted(norms(model))
+
+
+@torch.no_grad()
+def test_the_int8_examples_layers_are_all_fused(launches):
+    layer = runpy.run_path(ROOT / "examples" / "int8_weights.py")["Int8Linear"]
+    model, tokens = small("llama")
+    for name, module in list(model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            model.set_submodule(name, layer(module.weight))
+    compiled, decisions = rewritten(model, dynamic=True)
+    launches.clear()
+    for input in (tokens, tokens.repeat(1, 2)):
+        torch.testing.assert_close(compiled(input)[0], model(input)[0], rtol=1e-4, atol=1e-4)
+    # Two norms, the queries, keys, values and output, the gate with its norm and its twin, and the last product.
+    assert len(launches) == 2 * 8
+    assert sum(each.what.count("linear") for each in decisions if each.fused) == 7
 
 
 def test_a_patched_language_model_writes_the_same_text(launches):

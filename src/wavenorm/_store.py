@@ -14,6 +14,8 @@ from typing import Any
 from wavenorm._errors import StoreWarning
 
 VERSION = 1
+# Entries that could not be written, by file. They serve this process.
+_unsaved: dict[Path, dict[str, Any]] = {}
 
 
 class _ForeignError(Exception):
@@ -31,10 +33,11 @@ def load(device_name: str) -> dict[str, Any]:
     """Return a GPU's entries. A file that cannot be read has none."""
     path = path_for(device_name)
     try:
-        return _read(path, device_name)
+        entries = _read(path, device_name)
     except (OSError, ValueError, _ForeignError) as error:
         warnings.warn(f"wavenorm is ignoring {path}: {error}", StoreWarning, stacklevel=2)
-        return {}
+        entries = {}
+    return entries | _unsaved.get(path, {})
 
 
 def save(device_name: str, key: str, value: Any) -> None:
@@ -57,6 +60,7 @@ def save(device_name: str, key: str, value: Any) -> None:
                 os.fsync(file.fileno())
             draft.replace(path)
     except (OSError, _ForeignError) as error:
+        _unsaved.setdefault(path, {})[key] = value
         warnings.warn(f"wavenorm cannot add to {path}: {error}", StoreWarning, stacklevel=2)
 
 

@@ -16,6 +16,7 @@ import torch
 from wavenorm._bench import contenders, report, run, steps
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.models import WORKLOADS
+from wavenorm._bench.products import PRODUCTS, ProductCase
 from wavenorm._bench.suites import SUITES, cases_for
 from wavenorm._errors import ArgumentError
 from wavenorm._plan import dtype_name
@@ -32,15 +33,17 @@ _Outcome = tuple[list[Any], list[str], dict[str, Any]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    ops = "; ".join(f"{name}: {op.description}" for name, op in OPS.items())
+    described = {name: op.description for name, op in OPS.items()}
+    described |= {name: description for name, (_, description) in PRODUCTS.items()}
+    ops = "; ".join(f"{name}: {description}" for name, description in described.items())
     add = parser.add_argument
     add(
         "--suite",
         choices=SUITES,
         default="quick",
-        help="quick (the default), full, a sweep of widths, or the norms of two image models",
+        help="quick (the default), full, a sweep of widths, the norms of two image models, or fused products",
     )
-    add("--op", choices=OPS, metavar="OP", help=f"measure only this op ({ops})")
+    add("--op", choices=described, metavar="OP", help=f"measure only this op ({ops})")
     models = "; ".join(f"{name}: {each.description}" for name, each in WORKLOADS.items())
     add(
         "--model",
@@ -70,8 +73,13 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x,]", text)))
 
 
-def _cases(options: argparse.Namespace) -> list[Case]:
-    if options.shape:
+def _cases(options: argparse.Namespace) -> list[Case | ProductCase]:
+    cases: list[Case | ProductCase]
+    if options.shape and options.op in PRODUCTS:
+        if options.channels_last:
+            raise ArgumentError(f"only image ops can be channels-last, and {options.op} is not one")
+        cases = [ProductCase(options.op, shape) for shape in options.shape]
+    elif options.shape:
         cases = [Case(options.op or "rms", shape, options.channels_last) for shape in options.shape]
     elif options.channels_last:
         raise ArgumentError("--channels-last needs --shape")
@@ -163,7 +171,9 @@ def main(options: argparse.Namespace) -> int:
     return int(any(result.faults for result in results))
 
 
-def _run_cases(cases: list[Case], options: argparse.Namespace, device: torch.device) -> _Outcome:
+def _run_cases(
+    cases: list[Case | ProductCase], options: argparse.Namespace, device: torch.device
+) -> _Outcome:
     timed = device.type == "cuda"
     peers = list(filter(contenders.installed, contenders.PEERS)) if options.peers is None else options.peers
     results = []

@@ -12,6 +12,7 @@ from wavenorm._accuracy import compare
 from wavenorm._bench import timing
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.contenders import CONTENDERS, drop_in_calls
+from wavenorm._bench.products import ProductCase
 from wavenorm._bench.suites import HOST_CASES
 from wavenorm._explain import plan
 from wavenorm._timing import Call, copy_us
@@ -49,8 +50,10 @@ def environment(device: torch.device) -> dict[str, str]:
     return found
 
 
-def check(case: Case, device: torch.device) -> Result:
+def check(case: Case | ProductCase, device: torch.device) -> Result:
     """Check that kernels run a case, and hold their outputs and gradients to the accuracy rule."""
+    if isinstance(case, ProductCase):
+        return Result(str(case), case.faults(device))
     function, arguments = OPS[case.op].function, {**case.tensors(device), **case.options()}
     if (reason := plan(function, **arguments).reason) is not None:
         return Result(str(case), [f"no kernel ran: {reason}"])
@@ -61,15 +64,20 @@ def check(case: Case, device: torch.device) -> Result:
 
 
 def add_times(
-    result: Result, case: Case, peers: Sequence[str], device: torch.device, announce: Callable[[str], None]
+    result: Result,
+    case: Case | ProductCase,
+    peers: Sequence[str],
+    device: torch.device,
+    announce: Callable[[str], None],
 ) -> None:
     """Time a copy, wavenorm and each peer that offers the case."""
     result.times["copy"] = tuple(copy_us(case.least_bytes(backward), device) for backward in case.passes)
     for name in ("wavenorm", *peers):
         announce(name)
         try:
-            if (contender := CONTENDERS[name](case)) is not None:
-                result.times[name] = timing.device_us(contender, case, device)
+            ways = case.contenders(name) if isinstance(case, ProductCase) else [CONTENDERS[name](case)]
+            if times := [timing.device_us(way, case, device) for way in ways if way is not None]:
+                result.times[name] = min(times)
         except Exception as error:
             if name == "wavenorm":
                 raise

@@ -1,8 +1,10 @@
 """The lists of cases that `wavenorm bench` offers."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from wavenorm._bench.cases import Case
+from wavenorm._bench.products import ProductCase
 from wavenorm._errors import ArgumentError
 
 _QUICK = (
@@ -61,7 +63,19 @@ _WIDTHS = tuple(
     for op in ("rms", "layer")
     for width in sorted(_EVEN_WIDTHS + _WIDE_WIDTHS + _UNALIGNED_WIDTHS)
 )
-SUITES = {"quick": _QUICK, "full": _FULL, "widths": _WIDTHS, "models": _MODELS}
+_PRODUCTS = (
+    *(ProductCase("gemm_w8", (rows, 4096, 14336)) for rows in (1, 16, 256, 16384)),
+    ProductCase("gemm_w8", (64, 14336, 4096)),
+    ProductCase("gemm_norm_swiglu", (16, 4096, 14336)),
+    ProductCase("gemm_gelu", (16384, 768, 3072)),
+)
+SUITES: dict[str, Sequence[Case | ProductCase]] = {
+    "quick": _QUICK,
+    "full": _FULL,
+    "widths": _WIDTHS,
+    "models": _MODELS,
+    "products": _PRODUCTS,
+}
 
 # Small enough that the host sets the pace.
 HOST_CASES = (
@@ -71,10 +85,10 @@ HOST_CASES = (
 )
 
 
-def cases_for(op: str, suite: str) -> list[Case]:
+def cases_for(op: str, suite: str) -> list[Case | ProductCase]:
     """Return a suite's cases for one op. An op that it leaves out borrows its sibling's shapes."""
     for name in (op, op.replace("layer", "rms"), op.replace("group", "group_silu")):
-        for cases in (SUITES[suite], _FULL, _MODELS):
+        for cases in (SUITES[suite], _FULL, _MODELS, _PRODUCTS):
             if found := [dataclasses.replace(case, op=op) for case in cases if case.op == name]:
                 return found
     raise ArgumentError(f"no suite has a shape for {op}")

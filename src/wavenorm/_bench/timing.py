@@ -10,6 +10,7 @@ import torch
 from wavenorm import _timing
 from wavenorm._bench.cases import Case
 from wavenorm._bench.contenders import Contender
+from wavenorm._bench.products import ProductCase
 from wavenorm._timing import Call
 
 _HOST_CALLS = 200
@@ -24,11 +25,11 @@ def _backward(contender: Contender, case: Case, tensors: dict[str, torch.Tensor]
     return functools.partial(torch.autograd.grad, outputs, leaves, grads, retain_graph=True)
 
 
-def device_us(contender: Contender, case: Case, device: torch.device) -> tuple[float, ...]:
+def device_us(contender: Contender, case: Case | ProductCase, device: torch.device) -> tuple[float, ...]:
     """Time a training step's forward pass, and any backward pass for every input."""
     sets = [case.tensors(device) for _ in range(_timing.sets(case.least_bytes(backward=False)))]
     forward = _timing.device_us([functools.partial(contender, **tensors) for tensors in sets])
-    if True not in case.passes:
+    if isinstance(case, ProductCase) or True not in case.passes:
         return (forward,)
     return forward, _timing.device_us([_backward(contender, case, tensors) for tensors in sets])
 

@@ -43,7 +43,7 @@ def outcome(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], epilogue: b
     described = to_text(gemm), tuple(shape), [each[:3] for each in specs], epilogue, options, versions
     key = f"gemm:{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"
     match _store.load(name).get(key):
-        case [None | list() as tiling, float(fused), float(separate)] if (
+        case [None | [*_] as tiling, float(fused), float(separate)] if (
             tiling is None or tuple(tiling) in options
         ):
             return Outcome(None if tiling is None else Tiling(*map(int, tiling)), fused, separate)
