@@ -14,70 +14,21 @@ import wavenorm as wn
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._runtime import offline
 from wavenorm._target import TARGETS
+from wavenorm._tools.samples import SAMPLES
 
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
 
-def layer(rows, width, *pixels, dtype=torch.bfloat16):
-    arguments = (
-        meta(rows, width, *pixels, dtype=dtype),
-        width,
-        meta(width, dtype=dtype),
-        meta(width, dtype=dtype),
-    )
-    return wn.layer_norm, arguments, {"dim": 1}
-
-
-def fused(rows, width):
-    arguments = (meta(rows, width), meta(rows, width, dtype=torch.float32), width, meta(width), meta(width))
-    options = {
-        "input_bias": meta(width),
-        "activation": "gelu",
-        "weight_offset": 1.0,
-        "round_before_weight": True,
-    }
-    return wn.add_layer_norm, arguments, options
-
-
-def bench_case(op, shape, last=False, **others):
+def bench_case(op, shape, last):
     case = Case(op, shape, last)
-    return OPS[op].function, (), case.tensors("meta") | case.options() | others
-
-
-modulation = {name: meta(2, 320) for name in ("input_bias", "mod_scale", "mod_shift")}
-pixels_last = meta(64, 56, 56, 256).permute(0, 3, 1, 2)
-CASES = {
-    "narrow": layer(65536, 96),
-    "ordinary": layer(16384, 1000, dtype=torch.float16),
-    "ordinary float32": layer(16384, 4096, dtype=torch.float32),
-    "ordinary 8192": layer(16384, 8192),
-    "residual": (wn.add_rms_norm, (meta(16384, 7168), meta(16384, 7168), 7168, meta(7168)), {}),
-    "every fusion": fused(16384, 8192),
-    "per head": (wn.rms_norm, (meta(4096, 48, 128)[:, :32], 128, meta(32, 128)), {}),
-    "strided": layer(128, 96, 56, 56),
-    "strided looped": (wn.rms_norm, (pixels_last, (56, 56), meta(56, 56)), {"dim": 2}),
-    "unaligned": layer(16383, 1501),
-    "wide looped": (wn.rms_norm, (meta(1024, 65536), 65536, meta(65536)), {}),
-    "wide split": layer(64, 2**20),
-    "modulated": bench_case("mod_layer", (4, 4096, 3072)),
-    "gated": bench_case("gated_rms", (16384, 4096)),
-    "quantized rows": bench_case("add_rms_int8smooth", (16384, 5120)),
-    "quantized fn": bench_case(
-        "add_rms_fp8g128", (8192, 7168), quant=wn.Quant(torch.float8_e4m3fn, group_size=128)
-    ),
-    "quantized fnuz": bench_case("add_rms_fp8", (16384, 4096), quant=wn.Quant(torch.float8_e4m3fnuz)),
-    "quantized mxfp4": bench_case("add_rms_mxfp4", (16384, 4096)),
-    "channels held": bench_case("instance", (16, 256, 64, 64)),
-    "channels in turns": bench_case("group_silu", (16, 1280, 32, 32)),
-    "channels split": bench_case("batch_add_relu", (16, 3, 1024, 1024)),
-    "channels by fours": bench_case("batch_relu", (32, 1024, 14, 14)),
-    "channels-last split": bench_case("group_silu", (2, 320, 128, 128), True, **modulation),
-}
+    return OPS[op].function, (), case.tensors("meta") | case.options()
 
 
 def only_merges(launch):
+    if launch.kernel == "gemm":
+        return not launch._arguments[-1].multiplies
     return launch.kernel.startswith("channel") and launch._operands.input is None
 
 
@@ -97,16 +48,31 @@ def waits_first(plan, launch, target):
     return bool(wait) and not re.search(r"(ld|st|shared)\.global", before)
 
 
+def plans(target):
+    found = {name: sample.plan(target) for name, sample in SAMPLES.items()}
+    for name in ["int8", *[each for each in target.dots if each.startswith("float8_e4")]]:
+        input = wn.quantize(meta(256, 4096), wn.Quant(getattr(torch, name)))
+        weight = input.data.new_empty(4096, 4096)
+        found[f"product of {name}"] = wn.plan(wn.linear, input, weight, target=target.name)
+    return found
+
+
+def formulas(target):
+    """Return whether an epilogue is compiled although it takes the types that a prologue does."""
+    input, weight = (meta(size, 32, dtype=torch.float32).detach() for size in (16, 64))
+    plan = wn.plan(wn.linear, input, weight, activation="sigmoid", target=target.name)
+    return "exp2" in offline.compile_launch(plan, plan.launches[-1], target).asm["ttir"]
+
+
 def resources(target):
     found = {}
-    for name, (function, args, kwargs) in CASES.items():
-        plan = wn.plan(function, *args, target=target.name, **kwargs)
+    for name, plan in plans(target).items():
         found[name] = [
             dataclasses.asdict(each)
             | {"merges": only_merges(launch), "converts": converts(way, launch, target)}
             | {"waits_first": waits_first(way, launch, target)}
             for way in filter(None, (plan, plan.backward))
-            for launch, each in zip(way.launches, offline.resources(way, target), strict=True)
+            for launch, each in zip(way.launches, way.compile(), strict=True)
         ]
     return found
 

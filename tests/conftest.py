@@ -56,7 +56,7 @@ def _poison():
 
 @pytest.fixture(autouse=True)
 def _split(request, monkeypatch):
-    from support import forget_plans
+    from wavenorm._routing.caches import forget_plans
 
     marked = request.node.get_closest_marker("split")
     if marked:

@@ -14,7 +14,8 @@ from wavenorm._accuracy import compare
 from wavenorm._gemm import op
 from wavenorm._rewrite.backend import rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
-from wavenorm._routing import autograd, call, executables
+from wavenorm._routing import executables
+from wavenorm._routing.caches import forget_plans
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -61,17 +62,6 @@ def assert_accurate(function, *args, grads=None, **kwargs):
     """Hold a call's outputs and gradients to the accuracy rule."""
     findings = compare(function, args, kwargs, grads)
     assert [finding for finding in findings if not finding.passed] == []
-
-
-def forget_plans():
-    for cache in (
-        call._prepare,
-        autograd._prepare,
-        executables.forward,
-        executables.backward,
-        op._executable,
-    ):
-        cache.cache_clear()
 
 
 @contextlib.contextmanager

@@ -23,13 +23,14 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
     faults = []
     for case, kernels in compiled("resources", target).items():
         family = "channel" if case.startswith("channel") else "row"
-        passes = ["forward"] if case.startswith("quantized") else ["forward", "backward"]
-        assert {each["kernel"] for each in kernels} >= {f"{family}_{name}" for name in passes}
+        names = {f"{family}_forward", f"{family}_forward" if "quantized" in case else f"{family}_backward"}
+        assert {each["kernel"] for each in kernels} >= ({"gemm"} if case.startswith("product") else names)
+        assert bool(kernels[0]["matrix"]) == case.startswith("product")
         assert kernels[0]["converts"] == (case == NATIVE_FP8.get(target))
         for each in kernels:
             assert each["waits_first"], (case, each)
-            narrow = each["widest_load_bytes"] < ALIGNMENT.get(case, 16) and not each["merges"]
-            spills = each["spilled_bytes"] > 0 and not case.startswith("wide")
+            narrow = each["load_bytes"] < ALIGNMENT.get(case, 16) and not each["merges"]
+            spills = each["spills"] > 0 and (target.startswith("gfx") or not case.startswith("wide"))
             if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:
                 faults.append((case, each))
     assert faults == []
@@ -44,12 +45,5 @@ def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
     assert max(compiled("images", "sm_90").values()) <= 12
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_products_use_matrix_instructions_and_fit(target):
-    script = Path(__file__).with_name("gemm_compile_cases.py")
-    found = json.loads(run_python(script, target, without=["TRITON_INTERPRET"]))
-    assert len(found) == 4 + any("float8" in each for each in TARGETS[target].dots)
-    for case, (first, *_) in found.items():
-        assert first["matrix"], case
-        assert (first["spilled_bytes"], first["widest_load_bytes"]) == (0, 16), case
-        assert first["shared_bytes"] <= TARGETS[target].shared_bytes - 1024, case
+def test_each_formula_of_a_product_is_a_function_of_its_own():
+    assert compiled("formulas", "sm_90")

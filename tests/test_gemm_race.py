@@ -100,6 +100,14 @@ def test_a_wrong_result_loses(clock, monkeypatch):
     assert (decide().reason, clock.raced) == ("no tiling compiled and gave BLAS's result", [])
 
 
+def test_a_race_that_cannot_run_leaves_the_product_and_stores_nothing(clock, folder):
+    def fail(tiling):
+        raise torch.OutOfMemoryError("no room")
+
+    clock.fused = fail
+    assert (decide().reason, folder.exists()) == ("its race failed: no room", False)
+
+
 def test_an_entry_that_makes_no_sense_is_raced_again(clock, folder):
     first = decide()
     (path,) = folder.glob("*.json")

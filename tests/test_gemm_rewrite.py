@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from gemm_support import assert_as_accurate, check_rewritten, codes
 from spellings import assert_same_outcome, outcome, rstd
 from support import BF16, DEVICE, F16, F32, leaf, randn, rewritten
+from torch.autograd import forward_ad
 
 import wavenorm as wn
 
@@ -213,6 +214,44 @@ def test_dynamic_rows_and_batches_compile_once():
         exact = function(x.double(), w.double(), sample.double())
         assert_as_accurate(compiled(x, w, sample), function(x, w, sample), exact)
     assert [each.what for each in decisions] == ["relu + linear + mul"]
+
+
+@pytest.mark.parametrize("cut", [slice(1, -1), slice(None, None, 2)], ids=str)
+@torch.no_grad()
+def test_a_slice_of_a_dynamic_axis(cut):
+    def function(x, w):
+        return (x * 2)[cut] @ w.T, x[1:]
+
+    (compiled, decisions), w = rewritten(function), randn(24, 40)
+    for rows in (6, 9, 12):
+        torch.testing.assert_close(compiled(x := randn(rows, 40), w), function(x, w))
+    assert [each.fused for each in decisions] == [True, True]
+
+
+@torch.no_grad()
+def test_a_step_that_takes_only_the_products_dtype_is_no_epilogue():
+    def function(x, w, r):
+        out = F.linear(x, w.abs())
+        return r.type_as(out).add_(out)
+
+    x, w, r = arguments(function, F32)
+    expected = r + F.linear(x, w.abs())
+    rewritten(function)[0](x, w, r)
+    torch.testing.assert_close(r, expected)
+
+
+def test_tangents_and_transforms_pass_through():
+    x, w = randn(3, 40), randn(24, 40) / 8
+
+    def tangent():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual((forward_ad.make_dual(x, x * 2) @ w.T).tanh()).tangent
+
+    def gradient():
+        return torch.func.grad(lambda gain: ((x @ w.T).tanh() * gain).sum())(w[:, 0])
+
+    for function in (tangent, gradient):
+        torch.testing.assert_close(rewritten(function)[0](), function())
 
 
 @torch.no_grad()

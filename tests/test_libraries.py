@@ -1,7 +1,7 @@
 """`patch` and the backend on the models of transformers, diffusers, timm and PEFT."""
 
 import copy
-import runpy
+import importlib
 import time
 
 import pytest
@@ -90,8 +90,9 @@ def test_a_rewritten_model_has_the_same_loss_and_gradients(name):
 
 
 @torch.no_grad()
-def test_the_int8_examples_layers_are_all_fused(launches):
-    layer = runpy.run_path(ROOT / "examples" / "int8_weights.py")["Int8Linear"]
+def test_the_int8_examples_layers_are_all_fused(launches, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    layer = importlib.import_module("int8_weights").Int8Linear
     model, tokens = small("llama")
     for name, module in list(model.named_modules()):
         if isinstance(module, torch.nn.Linear):
@@ -100,7 +101,7 @@ def test_the_int8_examples_layers_are_all_fused(launches):
     launches.clear()
     for input in (tokens, tokens.repeat(1, 2)):
         torch.testing.assert_close(compiled(input)[0], model(input)[0], rtol=1e-4, atol=1e-4)
-    # Two norms, the queries, keys, values and output, the gate with its norm and its twin, and the last product.
+    # Two norms, attention's four products, and the two of the feed-forward block.
     assert len(launches) == 2 * 8
     assert sum(each.what.count("linear") for each in decisions if each.fused) == 7
 

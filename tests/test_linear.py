@@ -91,6 +91,17 @@ def test_any_layout(view):
     check(view(), randn(40, 48).t()[::2], randn(48)[::2])
 
 
+def test_a_scale_and_a_bias_that_are_one_value_expanded():
+    check(randn(3, 40), randn(24, 40), randn(1).expand(24), randn(1).expand(24))
+
+
+def test_the_fallback_does_not_overflow_where_the_kernel_does_not(monkeypatch):
+    arguments = randn(3, 512, dtype=F16) * 50, codes(8, 512), None, randn(8) / 1000
+    monkeypatch.setenv("WAVENORM_DISABLE", "1")
+    check(*arguments)
+    assert wn.linear(*arguments[:2], weight_scale=arguments[3]).isfinite().all()
+
+
 def test_no_depth_leaves_the_bias():
     bias = randn(4)
     assert torch.equal(wn.linear(randn(3, 0), randn(4, 0), bias), bias.expand(3, 4))
@@ -107,10 +118,11 @@ def test_a_split_depth_is_deterministic_and_keeps_nan_in_its_row():
 
 def test_float32_follows_torchs_precision_setting(request):
     input, weight = torch.full((16, 64), 1 + 2**-14, device=DEVICE), torch.ones(16, 64, device=DEVICE)
-    assert wn.linear(input, weight)[0, 0] == 64 + 2**-8
+    ways = wn.linear, torch.compile(wn.linear, backend="aot_eager", fullgraph=True)
+    assert [way(input, weight)[0, 0] for way in ways] == [64 + 2**-8] * 2
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high")
-    assert wn.linear(input, weight)[0, 0] == 64
+    assert [way(input, weight)[0, 0] for way in ways] == [64] * 2
 
 
 def test_autocast_gives_torchs_dtype():

@@ -1,6 +1,6 @@
 """Fused normalization kernels for PyTorch, on AMD and NVIDIA GPUs."""
 
-from wavenorm import nn
+from wavenorm import nn, ops
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._explain import plan
 from wavenorm._gemm.linear import linear
@@ -33,6 +33,7 @@ __all__ = [
     "layer_norm_quant",
     "linear",
     "nn",
+    "ops",
     "patch",
     "plan",
     "quantize",

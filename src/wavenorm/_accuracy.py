@@ -13,6 +13,7 @@ import torch
 from wavenorm._activations import KINKS
 from wavenorm._channels import accuracy as channels
 from wavenorm._channels.family import CHANNELS
+from wavenorm._explain import plan
 from wavenorm._functions import bind
 from wavenorm._magnitudes import largest
 from wavenorm._quant import reference as quant
@@ -80,6 +81,14 @@ def compare(
         return largest(results[name].double() - exact[name])
 
     return [Finding(name, error(actual, name), _SLACK * error(plain, name) + floors[name]) for name in exact]
+
+
+def faults(function: Callable[..., Any], arguments: Mapping[str, Any]) -> list[str]:
+    """Return what is wrong with a call: that no kernel runs it, or each result that breaks the rule."""
+    if (reason := plan(function, **arguments).reason) is not None:
+        return [f"no kernel ran: {reason}"]
+    wrong = [finding for finding in compare(function, (), arguments) if not finding.passed]
+    return [f"{each.name} is off by {each.error:.3g}, over {each.allowed:.3g}" for each in wrong]
 
 
 @torch.no_grad()

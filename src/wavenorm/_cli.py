@@ -2,10 +2,15 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from wavenorm import __version__
 from wavenorm._bench import command as bench
 from wavenorm._errors import ArgumentError
+from wavenorm._tools import check, inspect, tune
+
+# Each has `SUMMARY`, `add_arguments` and `main`.
+_COMMANDS: dict[str, Any] = {"bench": bench, "check": check, "inspect": inspect, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,15 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("wavenorm", description="Fused normalization kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"wavenorm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check each case against float64, then time it beside a copy and the installed peers"
-    subparser = commands.add_parser(
-        "bench", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
-    )
-    bench.add_arguments(subparser)
+    for name, command in _COMMANDS.items():
+        sentence = f"{command.SUMMARY[0].upper()}{command.SUMMARY[1:]}."
+        command.add_arguments(
+            commands.add_parser(name, help=command.SUMMARY, description=sentence, allow_abbrev=False)
+        )
     options = parser.parse_args(argv)
     try:
-        return bench.main(options)
+        return _COMMANDS[options.command].main(options)
     except ArgumentError as error:
-        subparser.error(str(error))
+        commands.choices[options.command].error(str(error))
     except KeyboardInterrupt:
         return 130

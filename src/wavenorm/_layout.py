@@ -31,6 +31,11 @@ class Spec(NamedTuple):
         return self.numel * self.dtype.itemsize
 
     @property
+    def aligned_nbytes(self) -> int:
+        """The room that it takes in a workspace, where the next tensor is aligned too."""
+        return self.nbytes + -self.nbytes % VECTOR_BYTES
+
+    @property
     def extent(self) -> int:
         """The offset of the last element."""
         return sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))

@@ -1,6 +1,7 @@
 """What every planner returns: buffers and launches, or a refusal."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,9 +60,37 @@ class Buffers:
     # Results of which the kernels write only a part, and the value that the rest gets.
     filled: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
+    @property
+    def temporaries(self) -> dict[str, Spec]:
+        """The tensors that make up the workspace."""
+        return {**self.copies, **self.scratch}
+
     def spec(self, name: str) -> Spec:
         """Describe a tensor as the kernels see it."""
         return {**self.inputs, **self.copies, **self.outputs, **self.scratch}[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    """What one compiled kernel uses.
+
+    Attributes:
+        kernel: The kernel's name.
+        registers: Vector registers for each thread.
+        spills: Bytes of each thread's values that did not fit in those.
+        shared_bytes: Shared memory for each program.
+        occupancy: The waves that one SIMD, or one scheduler, can hold.
+        load_bytes: The widest load from global memory.
+        matrix: The kind of matrix instruction, or an empty string.
+    """
+
+    kernel: str
+    registers: int
+    spills: int
+    shared_bytes: int
+    occupancy: int
+    load_bytes: int
+    matrix: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +118,41 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The temporary memory that the launches need, beside their inputs and outputs."""
-        buffers = self._buffers
-        return sum(spec.nbytes for spec in (*buffers.scratch.values(), *buffers.copies.values()))
+        return sum(spec.aligned_nbytes for spec in self._buffers.temporaries.values())
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """The tensors that it reads, by name, as meta tensors with their strides."""
+        return _as_meta(self._buffers.inputs)
+
+    @property
+    def outputs(self) -> dict[str, torch.Tensor]:
+        """The tensors that it writes, likewise."""
+        return _as_meta(self._buffers.outputs)
+
+    def compile(self) -> tuple[Resources, ...]:
+        """Compile the launches into Triton's cache, and return what each uses. The GPU may be absent."""
+        from wavenorm._runtime import offline
+
+        return offline.compile_plan(self)
+
+    def execute(self, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None = None) -> None:
+        """Run the launches, with no allocation and no autograd.
+
+        Args:
+            tensors: A tensor for each of `inputs` and `outputs`, laid out as those are.
+            workspace: At least `workspace_bytes` of uint8, if that is not 0.
+        """
+        from wavenorm._runtime import into
+
+        into.execute(self, tensors, workspace)
+
+    @functools.cached_property
+    def _executables(self) -> dict[torch.device, Any]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_executables"}
 
     def __str__(self) -> str:
         if not self.applicable:
@@ -105,9 +167,14 @@ class Plan:
         return "\n".join(lines)
 
 
+def _as_meta(specs: Mapping[str, Spec]) -> dict[str, torch.Tensor]:
+    return {name: spec._replace(device=torch.device("meta")).empty() for name, spec in specs.items()}
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """Return "float16" for torch.float16."""
     return str(dtype).removeprefix("torch.")
 
 
 pytree.register_dataclass(Plan, serialized_type_name="wavenorm.Plan")
+pytree.register_dataclass(Resources, serialized_type_name="wavenorm.Resources")

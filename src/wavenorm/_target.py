@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from wavenorm._errors import ArgumentError
+from wavenorm._tuning import Tuner
 
 MAX_BLOCK_THREADS = 1024
 # One wave for each scheduler of a compute unit.
@@ -31,6 +32,8 @@ class Target:
     overlaps: bool = False
     # The dtypes that have matrix instructions, and "tf32".
     dots: tuple[str, ...] = ("float16",)
+    # A present GPU's measured choices of tilings.
+    tuner: Tuner | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def backend(self) -> str:
@@ -94,6 +97,7 @@ def device_target(device: torch.device) -> Target:
     listed = named_target(gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}")
     return dataclasses.replace(
         listed,
+        tuner=Tuner(gpu.name),
         wave=gpu.warp_size,
         compute_units=gpu.multi_processor_count,
         # HIP may report a whole multiprocessor group's memory here, which one block cannot use.

@@ -12,10 +12,15 @@ from torch import Tensor
 
 from wavenorm._bench.cases import EPS
 from wavenorm._errors import ArgumentError
+from wavenorm._gemm import op
+from wavenorm._gemm.planner import plan_gemm
+from wavenorm._gemm.problem import from_text
+from wavenorm._layout import spec_of
 from wavenorm._magnitudes import largest
-from wavenorm._plan import dtype_name
+from wavenorm._plan import Plan, dtype_name
 from wavenorm._rewrite.backend import backend, rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
+from wavenorm._target import Target
 
 _SLACK = 1.5
 # Of the largest result, for a long float32 sum whose terms cancel.
@@ -93,6 +98,29 @@ class ProductCase:
             torch.compile(function, dynamic=False, fullgraph=True, **each) for each in ways.get(name, ())
         ]
         return [function] if name == "eager" else compiled
+
+    def plan(self, target: Target) -> Plan:
+        """Return the fused kernel's plan for a target."""
+
+        def capture(graph: torch.fx.GraphModule, _inputs: Any) -> Any:
+            decisions = rewrite_module(graph, BackendPolicy(True, target))
+            plans.extend(Plan(target.name, each.reason) for each in decisions if not each.fused)
+            for node in graph.graph.find_nodes(op="call_function", target=op.fused_gemm):
+                node.target = record
+            graph.recompile()
+            return graph.forward
+
+        def record(tensors: list[Tensor], text: str, shape: list[int], tiling: list[int]) -> Tensor:
+            specs = dict(zip(op.NAMES, map(spec_of, tensors), strict=False))
+            plans.append(plan_gemm(from_text(text), shape, specs, target))
+            return op.fused_gemm(tensors, text, shape, tiling)
+
+        torch.compiler.reset()
+        plans: list[Plan] = []
+        torch.compile(PRODUCTS[self.op][0], backend=capture, dynamic=False)(
+            **self.tensors(torch.device("meta"))
+        )
+        return plans[0]
 
     def faults(self, device: torch.device) -> list[str]:
         """Hold the fused kernel to the accuracy rule, whether or not it would win its race."""

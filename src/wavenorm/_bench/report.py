@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from wavenorm._bench import console
 from wavenorm._bench.contenders import CONTENDERS
 from wavenorm._bench.run import Result
 from wavenorm._bench.steps import WAYS, ModelResult
@@ -10,12 +11,6 @@ from wavenorm._bench.steps import WAYS, ModelResult
 _COLOURS = dict(
     zip(CONTENDERS, ("#0b62d6", "#8c8c8c", "#e08a1e", "#2f9e62", "#a05cc4", "#c94a4a"), strict=True)
 )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    return "\n".join("   ".join(line).rstrip() for line in lines)
 
 
 def _contenders(results: Sequence[Result]) -> list[str]:
@@ -26,7 +21,7 @@ def _contenders(results: Sequence[Result]) -> list[str]:
 
 def checks(results: Sequence[Result]) -> str:
     """Tabulate cases that were checked and not timed."""
-    return _table(
+    return console.table(
         [("case", "against float64"), *((each.case, "WRONG" if each.faults else "ok") for each in results)]
     )
 
@@ -45,7 +40,7 @@ def times(results: Sequence[Result]) -> str:
         copy = "WRONG" if result.faults else " / ".join(f"{time:.0f}" for time in result.times["copy"])
         rows.append((result.case, copy, *(cell(result, name) for name in names)))
     heading = "Forward / backward device time, as a multiple of a copy of the same bytes. Lower is better."
-    return f"{heading}\n\n{_table(rows)}"
+    return f"{heading}\n\n{console.table(rows)}"
 
 
 def host(measured: Mapping[str, Mapping[str, float]]) -> str:
@@ -54,7 +49,7 @@ def host(measured: Mapping[str, Mapping[str, float]]) -> str:
     for name, each in measured.items():
         ours, theirs = each["wavenorm"], each["eager"]
         rows.append((name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"))
-    return _table(rows)
+    return console.table(rows)
 
 
 def models(results: Sequence[ModelResult]) -> str:
@@ -73,7 +68,9 @@ def models(results: Sequence[ModelResult]) -> str:
     ]
     faults = [f"{each.model}: {fault}" for each in results for fault in each.faults]
     table = (
-        f"Milliseconds for a step. Lower is better.\n\n{_table(rows)}" if len(rows) > 1 else _table(checked)
+        f"Milliseconds for a step. Lower is better.\n\n{console.table(rows)}"
+        if len(rows) > 1
+        else console.table(checked)
     )
     return "\n".join([table, *faults])
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from wavenorm._accuracy import compare
+from wavenorm._accuracy import faults
 from wavenorm._bench import timing
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.contenders import CONTENDERS, drop_in_calls
 from wavenorm._bench.products import ProductCase
 from wavenorm._bench.suites import HOST_CASES
-from wavenorm._explain import plan
 from wavenorm._timing import Call, copy_us
 
 
@@ -54,13 +53,7 @@ def check(case: Case | ProductCase, device: torch.device) -> Result:
     """Check that kernels run a case, and hold their outputs and gradients to the accuracy rule."""
     if isinstance(case, ProductCase):
         return Result(str(case), case.faults(device))
-    function, arguments = OPS[case.op].function, {**case.tensors(device), **case.options()}
-    if (reason := plan(function, **arguments).reason) is not None:
-        return Result(str(case), [f"no kernel ran: {reason}"])
-    wrong = [finding for finding in compare(function, (), arguments) if not finding.passed]
-    return Result(
-        str(case), [f"{each.name} is off by {each.error:.3g}, over {each.allowed:.3g}" for each in wrong]
-    )
+    return Result(str(case), faults(OPS[case.op].function, case.tensors(device) | case.options()))
 
 
 def add_times(

@@ -7,6 +7,7 @@ from wavenorm._channels.grid import Grid, addressed, operand
 from wavenorm._channels.norm import PARAMETERS, RUNNING, ChannelNorm, Request
 from wavenorm._channels.problem import FULL_SIZE, ChannelProblem, describe
 from wavenorm._channels.tiles import fold, split_tiling, whole_tiling
+from wavenorm._channels.tuned import tuned
 from wavenorm._kernels.arguments import Operand
 from wavenorm._layout import Spec
 from wavenorm._plan import Buffers, Launch, Plan
@@ -105,6 +106,7 @@ class _Pass:
         if tiling is None:
             problem = fold(problem, target)
             tiling = split_tiling(problem, target)
+        tiling = tuned(tiling, problem, target, self.whole)
         self.scratch: dict[str, Spec] = {}
         self.grid = Grid(problem, tiling, target, self.scratch)
         self.operands = {name: operand(problem, name, spec) for name, spec in problem.tensors.items()}

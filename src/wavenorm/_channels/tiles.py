@@ -115,14 +115,17 @@ def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
         splits = (3 if 4 * units % pieces and not 3 * units % pieces else 4) * units // pieces
     else:
         splits = min(fill(4 * units, pieces), problem.width // _SHORT_WIDTH)
-    splits = min(
-        splits, problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), _MAX_PARTIALS // problem.spread
-    )
+    splits = min(splits, most_splits(problem, shape))
 
     # Few programs need a deeper pipeline to have as many bytes in flight.
     tile_bytes = shape.rows * shape.columns * problem.bytes_read
     ahead = min(3 if few and tile_bytes <= 8 * 1024 else 2, target.shared_bytes // 3 // tile_bytes)
     return Tiling(shape, max(splits, 1), stages=ahead + 1 if pipelined else 1)
+
+
+def most_splits(problem: ChannelProblem, shape: Shape) -> int:
+    """Return how many splits leave each a whole tile, and one merging tile all their results."""
+    return min(problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), _MAX_PARTIALS // problem.spread)
 
 
 def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:

@@ -1,6 +1,5 @@
 """The operator that the backend writes into a graph. It is private: no stored program holds it."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ from wavenorm._gemm.planner import plan_gemm
 from wavenorm._gemm.problem import from_text
 from wavenorm._gemm.tiles import Tiling
 from wavenorm._layout import Signature, Spec, signatures
-from wavenorm._routing.executables import CACHE_SIZE
+from wavenorm._routing.caches import plan_cache
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 from wavenorm._target import device_target
@@ -18,7 +17,7 @@ from wavenorm._target import device_target
 NAMES = ("input", *(f"tensor_{index}" for index in range(1, 32)))
 
 
-@functools.lru_cache(CACHE_SIZE)
+@plan_cache
 def _executable(
     text: str, shape: tuple[int, ...], tiling: tuple[int, ...], *described: Signature
 ) -> Executable | str:

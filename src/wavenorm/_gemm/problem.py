@@ -16,6 +16,7 @@ import torch
 
 from wavenorm._gemm.formula import Formula, Step
 from wavenorm._plan import dtype_name
+from wavenorm._runtime.dispatch import runs_while_compiling
 
 _T = TypeVar("_T")
 
@@ -96,6 +97,7 @@ def from_text(text: str) -> Gemm:
     return Gemm(term(*left), term(*right), term(*epilogue), depth, batch_rank, *dtypes, *rest)
 
 
+@runs_while_compiling
 def allows_tf32() -> bool:
     """Return whether torch's own float32 products may use TF32."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -61,7 +61,10 @@ def _race(
     start, text, device = time.monotonic(), to_text(gemm), specs[0].device
     generator = torch.Generator(device).manual_seed(0)
     moved = sum(map(cost.held_bytes, specs)) + math.prod(shape) * gemm.out_dtype.itemsize
-    sets = [[_scratch(spec, gemm.depth, generator) for spec in specs] for _ in range(_timing.sets(moved))]
+    # A slice takes the room of all that it spans.
+    room = sum((each.extent + 1) * each.dtype.itemsize for each in specs)
+    count = min(_timing.sets(moved), _timing.sets(room))
+    sets = [[_scratch(spec, gemm.depth, generator) for spec in specs] for _ in range(count)]
     expected = reference.output(gemm, shape, sets[0]).float()
 
     # The separate kernels count as copies, which no compiler's can beat.

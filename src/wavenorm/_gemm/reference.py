@@ -31,6 +31,11 @@ def output(gemm: Gemm, shape: Sequence[int], tensors: Sequence[torch.Tensor]) ->
     """Return the result, contiguous."""
     with torch.autocast(tensors[0].device.type, enabled=False):
         left, *rights = operands(gemm, shape, tensors)
+        if gemm.out_dtype != gemm.dtype or any(each.dtype != gemm.dtype for each in tensors):
+            # A product of codes may overflow float16 before it is scaled, and a wider output wants its bits.
+            left, *rights = (
+                each.to(torch.promote_types(each.dtype, torch.float32)) for each in (left, *rights)
+            )
         others, index = _matrices(gemm.by_term(tensors)[2], left.shape[1], left.device)
         (value,) = evaluate(gemm.epilogue.formula, [*(left @ each for each in rights), *others], index)
     return value.reshape(shape).to(gemm.out_dtype, memory_format=torch.contiguous_format, copy=True)

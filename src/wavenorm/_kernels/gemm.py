@@ -40,7 +40,7 @@ def _span(
 @triton.jit
 def _load(matrix: Matrix, batch: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tensor:
     """Load a tile over two spans, with a size of 1 along what does not vary."""
-    pointers, mask = matrix.pointer + _offset(batch, matrix.batch), True
+    pointers, mask = matrix.pointer + _offset(batch, matrix.batch), tl.full((), True, tl.int1)
     if len(matrix.first.strides) > 0:
         pointers += _offset(first[0] - matrix.START, matrix.first)
         mask = first[1] if matrix.END == 0 else (first[0] >= matrix.START) & (first[0] < matrix.END)
@@ -51,6 +51,8 @@ def _load(matrix: Matrix, batch: tl.tensor, first: tl.tuple, second: tl.tuple) -
     if len(matrix.second.strides) > 0:
         pointers += _offset(second[0], matrix.second)
         mask = second[1] & mask
+    # With strides of zero, the mask may vary where the pointers do not.
+    pointers, mask = tl.broadcast(pointers, mask)
     return tl.load(pointers, mask, other=0.0)
 
 

@@ -14,11 +14,11 @@ from torch.compiler import is_compiling
 from wavenorm._patch import shortcut
 from wavenorm._patch.facts import derive, fact
 from wavenorm._patch.proof import Proof, prove
+from wavenorm._routing.caches import CACHE_SIZE
 from wavenorm._runtime import dispatch
 
 # Where a module keeps why its last call ran its own `forward`, or None.
 REASON = "_wavenorm_reason"
-_CACHE_SIZE = 8192
 
 
 class Proofs:
@@ -40,7 +40,7 @@ class Proofs:
             if (attributes := proof.attributes(module)) is not None:
                 return proof, attributes
 
-        if len(self._by_call) >= _CACHE_SIZE:
+        if len(self._by_call) >= CACHE_SIZE:
             self._by_call.clear()
             self._general.clear()
         general = self._general.setdefault(setting, [])

@@ -16,6 +16,7 @@ from wavenorm._layout import signatures
 from wavenorm._patch.facts import TENSORS, Child, as_spec, reader
 from wavenorm._patch.proof import Proof
 from wavenorm._routing import executables
+from wavenorm._routing.caches import CACHE_SIZE
 from wavenorm._routing.family import present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
@@ -62,7 +63,7 @@ class Shortcuts:
         table = self._tables[paths, others]
         key, tensors = self._describe(table, module, args)
         if key and key not in table.routes:
-            if len(table.routes) >= executables.CACHE_SIZE:
+            if len(table.routes) >= CACHE_SIZE:
                 table.routes.clear()
             table.routes[key] = _route(proof.graph, tensors)
 

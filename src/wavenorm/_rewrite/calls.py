@@ -129,6 +129,13 @@ def is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(value(argument), torch.Tensor)
 
 
+def is_plain(tensor: Any) -> bool:
+    """Return whether an example value is a strided tensor with no subclass or transform around it."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def shape(node: Node) -> tuple[int, ...]:
     """Return a tensor node's sizes, which may be symbolic."""
     # A size that was traced as a symbol may have been fixed since.

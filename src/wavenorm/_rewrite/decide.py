@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from wavenorm._layout import dense_like, holds, spec_of
 from wavenorm._rewrite import effects, emit, epilogue, library, prologue, quantizing, spelled
-from wavenorm._rewrite.calls import known, parse, value
+from wavenorm._rewrite.calls import is_plain, known, parse, value
 from wavenorm._rewrite.match import DeclinedError, Match
 from wavenorm._runtime.dispatch import unsupported_dtype
 
@@ -89,13 +89,9 @@ def _longest(core: Match, policy: Policy) -> Match:
 
 
 def _check_tensors(match: Match) -> None:
-    from torch._subclasses.fake_tensor import FakeTensor
-
     steps = effects.absorbed(match) - {match.others.get("data")}
     tensors = [each for node in (*match.operands, *steps) if isinstance(each := value(node), torch.Tensor)]
-    if any(
-        type(each) is not FakeTensor or each.layout != torch.strided or each.is_nested for each in tensors
-    ):
+    if not all(map(is_plain, tensors)):
         raise DeclinedError("the kernels take plain strided tensors")
     if (reason := unsupported_dtype([each.dtype for each in tensors])) is not None:
         raise DeclinedError(reason)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Collection, Sequence
 
 import torch
+from torch._C import _functorch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
@@ -113,7 +114,15 @@ def _tensors(*nodes: Node) -> list[torch.Tensor]:
 
 
 def _storages(*nodes: Node) -> set[int]:
-    return {each.untyped_storage()._cdata for each in _tensors(*nodes) if each.layout == torch.strided}
+    tensors = map(_unwrapped, _tensors(*nodes))
+    return {each.untyped_storage()._cdata for each in tensors if each.layout == torch.strided}
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor inside any of `torch.func`'s wrappers, which have no storage of their own."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def _arguments(node: Node) -> list[Node]:

@@ -1,6 +1,5 @@
 """One backward formula, for eager calls and for the traced ops."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.compiler import is_compiling
 
 from wavenorm._layout import Signature, signatures
 from wavenorm._routing import executables, ops
+from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import Named, Norm, Request, TrainableFamily, op_fields, present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
@@ -58,7 +58,7 @@ def _argument_names(problem: tuple[Any, ...]) -> list[str]:
     return [*names, *[""] * (len(needed) - len(names))]
 
 
-@functools.lru_cache(executables.CACHE_SIZE)
+@plan_cache
 def _prepare(
     problem: tuple[Any, ...], *described: Signature
 ) -> tuple[Executable | str, Sequence[str], Sequence[str]]:

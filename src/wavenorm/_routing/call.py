@@ -14,6 +14,7 @@ from torch import _C
 from wavenorm._errors import ArgumentError
 from wavenorm._layout import Signature, Spec, signatures
 from wavenorm._routing import autograd, executables, ops
+from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import Family, Inputs, Norm, Options, TrainableFamily
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
@@ -65,7 +66,7 @@ def _autocasts(family: Family, options: tuple[Any, ...], device: torch.device) -
     return dispatch.autocasts_to_float32(family.autocast_op(options[0]), device)
 
 
-@functools.lru_cache(executables.CACHE_SIZE)
+@plan_cache
 def _prepare(
     family: Family, options: tuple[Any, ...], autocast: bool, training: bool, *described: Signature
 ) -> tuple[Norm, Executable | str]:

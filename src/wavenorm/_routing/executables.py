@@ -1,19 +1,17 @@
 """Plans for the present device, made once for each set of shapes and kept ready to run."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from wavenorm._layout import Signature, Spec
 from wavenorm._plan import Plan
+from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import Family, Norm, Request, Specs, TrainableFamily, present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
 from wavenorm._target import device_target
 
-# Enough for every sequence length of a serving loop. An evicted entry costs a plan, not a compile.
-CACHE_SIZE = 8192
 NO_BACKWARD = "it needs gradients, and its kernel has no backward pass"
 _INTEGERS = (torch.int32, torch.int64)
 
@@ -38,7 +36,7 @@ def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: t
     return dtype_refusal(norm, tensors) or dispatch.unsupported_device(device.type)
 
 
-@functools.lru_cache(CACHE_SIZE)
+@plan_cache
 def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
     inputs = _specs(family.inputs._fields, signatures)
@@ -47,7 +45,7 @@ def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature
     )
 
 
-@functools.lru_cache(CACHE_SIZE)
+@plan_cache
 def backward(
     family: TrainableFamily, norm: Norm, request: Request, *signatures: Signature
 ) -> Executable | str:

@@ -1,6 +1,7 @@
 """Plans a call for `wavenorm.plan`."""
 
 import dataclasses
+from collections.abc import Collection
 
 import torch
 
@@ -15,17 +16,12 @@ from wavenorm._target import Target, device_target
 def plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None) -> Plan:
     """Plan a call for a target, or else for its tensors' device."""
     device = inputs.input.device
-    reason = dispatch.unsupported_subclass(inputs) or executables.dtype_refusal(norm, inputs)
-    reason = reason or executables.gradient_refusal(family, inputs)
-    if target is None:
-        reason = reason or (
-            dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)
-        )
+    reason = refusal(norm, inputs, device, target) or executables.gradient_refusal(family, inputs)
     if reason is not None:
         return Plan(None if target is None else target.name, reason)
 
     target = target or device_target(device)
-    specs = {name: _spec(tensor) for name, tensor in present(inputs._fields, inputs).items()}
+    specs = {name: aligned_spec(tensor) for name, tensor in present(inputs._fields, inputs).items()}
     needed = tuple(
         tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs
     )
@@ -33,6 +29,16 @@ def plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None)
     if not (forward.applicable and any(needed) and isinstance(family, TrainableFamily)):
         return forward
     return dataclasses.replace(forward, backward=_plan_backward(family, forward, norm, needed, target))
+
+
+def refusal(
+    norm: Norm, tensors: Collection[torch.Tensor | None], device: torch.device, target: Target | None
+) -> str | None:
+    """Return why no kernel takes these tensors, on a target or else on their own device."""
+    reason = dispatch.unsupported_subclass(tensors) or executables.dtype_refusal(norm, tensors)
+    if reason is None and target is None:
+        return dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)
+    return reason
 
 
 def _plan_backward(
@@ -47,6 +53,6 @@ def _plan_backward(
     return family.plan_backward(norm, inputs, family.request(needed, *details), target)
 
 
-def _spec(tensor: torch.Tensor) -> Spec:
+def aligned_spec(tensor: torch.Tensor) -> Spec:
     """Storage is aligned wherever it lives, so this works for tensors that have none."""
     return spec_of(tensor)._replace(aligned=tensor.storage_offset() * tensor.itemsize % VECTOR_BYTES == 0)

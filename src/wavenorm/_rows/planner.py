@@ -15,6 +15,7 @@ from wavenorm._rows.norm import Request, RowNorm
 from wavenorm._rows.problem import PARAMETER_GRADIENTS, describe
 from wavenorm._rows.tiles.backward import backward_tiling
 from wavenorm._rows.tiles.forward import forward_tiling
+from wavenorm._rows.tiles.tuned import tuned
 from wavenorm._target import Target
 
 # One program loops over this many tiles in the time that a launch to sum partial gradients takes.
@@ -22,21 +23,29 @@ _SERIAL_TILES = 8
 
 
 def plan_forward(
-    norm: RowNorm, inputs: Mapping[str, Spec], statistics: bool, target: Target, keep_sum: bool = True
+    norm: RowNorm,
+    inputs: Mapping[str, Spec],
+    statistics: bool,
+    target: Target,
+    keep_sum: bool = True,
+    layouts: Mapping[str, Spec] | None = None,
 ) -> Plan:
     """Plan the forward pass, which stores `mean` and `rstd` if `statistics` is set.
 
-    An "output" or "sum" among the inputs is the caller's buffer for that result.
+    An "output" or "sum" among the inputs is the caller's buffer for that result. `layouts` describes any
+    outputs that are not to be laid out as usual.
     """
     given = tuple(name for name in ("output", "sum") if name in inputs)
     unwanted = given if keep_sum else (*given, "sum")
-    outputs = without(forward_outputs(norm, inputs, statistics), *unwanted)
+    outputs = without(forward_outputs(norm, inputs, statistics), *unwanted) | dict(layouts or {})
     if inputs["input"].numel == 0:
         return Plan(target.name, _buffers=Buffers(inputs, outputs))
     copies = parameter_copies(norm, inputs)
     # Partial moments follow the statistics' layout, whether or not those are stored.
-    problem = describe(norm, {**inputs, **copies, **without(forward_outputs(norm, inputs, True), *unwanted)})
-    grid = Grid(problem, forward_tiling(problem, target), target)
+    problem = describe(
+        norm, {**inputs, **copies, **without(forward_outputs(norm, inputs, True), *unwanted), **outputs}
+    )
+    grid = Grid(problem, tuned(forward_tiling(problem, target), problem, target, backward=False), target)
     launches, scratch = forward_launches(grid, {name: grid.operand(name) for name in (*inputs, *outputs)})
     return finish(target, launches, Buffers(inputs, outputs, scratch, copies, given))
 
@@ -95,9 +104,15 @@ def forward_launches(
     return [*launches, launch(applying, measure=False, segment_slots=slots)], scratch
 
 
-def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:
+def plan_backward(
+    norm: RowNorm,
+    inputs: Mapping[str, Spec],
+    request: Request,
+    target: Target,
+    layouts: Mapping[str, Spec] | None = None,
+) -> Plan:
     """Plan the backward pass."""
-    outputs = backward_outputs(norm, inputs, request)
+    outputs = backward_outputs(norm, inputs, request) | dict(layouts or {})
     if inputs["input"].numel == 0 or not outputs:
         return Plan(target.name, _buffers=Buffers(inputs, outputs))
     # Shifts matter only as part of a value that backward repeats.
@@ -108,7 +123,7 @@ def plan_backward(norm: RowNorm, inputs: Mapping[str, Spec], request: Request, t
         read = without(read, "input_bias")
     copies = parameter_copies(norm, read)
     problem = describe(norm, {**read, **copies, **outputs})
-    grid = Grid(problem, backward_tiling(problem, target), target)
+    grid = Grid(problem, tuned(backward_tiling(problem, target), problem, target, backward=True), target)
     launches, scratch = _backward_launches(grid, list(outputs), target)
     return finish(target, launches, Buffers(inputs, outputs, scratch, copies))
 

@@ -86,6 +86,27 @@ def gradients(saved: Mapping[str, torch.Tensor], norm: RowNorm, request: Request
     return found
 
 
+def gradients_from_statistics(saved: Mapping[str, torch.Tensor], norm: RowNorm) -> dict[str, torch.Tensor]:
+    """Return a plain norm's gradients from its `mean` and `rstd`, since its eps is not known."""
+    input, axes = saved["input"], tuple(range(norm.start, norm.stop))
+    compute = torch.promote_types(input.dtype, torch.float32)
+    kept = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
+    rstd, grad = saved["rstd"].reshape(kept), saved["grad_output"].to(compute)
+    x = (input.to(compute) - (saved["mean"].reshape(kept) if norm.centred else 0)) * rstd
+    scaled = grad * _spread(saved["weight"], input, norm) if "weight" in saved else grad
+    drift = scaled.mean(axes, keepdim=True) if norm.centred else 0
+    found = {"input": rstd * (scaled - drift - x * (scaled * x).mean(axes, keepdim=True))}
+    for name, terms in (("weight", grad * x), ("bias", grad)):
+        if name in saved:
+            found[name] = terms.sum_to_size(_spread(saved[name], input, norm).shape).reshape(
+                saved[name].shape
+            )
+    # A gradient has the dtype of its buffer, if that is among the tensors.
+    return {
+        f"grad_{name}": each.to(saved.get(f"grad_{name}", saved[name]).dtype) for name, each in found.items()
+    }
+
+
 def _gated(value: torch.Tensor, inputs: Inputs[torch.Tensor], norm: RowNorm, first: bool) -> torch.Tensor:
     if inputs.gate is None or norm.gate_first != first:
         return value

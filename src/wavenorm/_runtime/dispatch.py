@@ -26,7 +26,7 @@ _DISABLE = os.environ.encodekey("WAVENORM_DISABLE")
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def _runs_while_compiling(function: _Function) -> _Function:
+def runs_while_compiling(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without seconds of importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -36,7 +36,7 @@ def _switch(name: str) -> bool:
     return os.environ.get(name, "0") not in ("0", "")
 
 
-@_runs_while_compiling
+@runs_while_compiling
 def disabled() -> bool:
     """Return whether the user has turned the kernels off."""
     return _switch("WAVENORM_DISABLE")
@@ -75,7 +75,7 @@ def autocasts_to_float32(op: str, device: torch.device) -> bool:
     return _has_autocast_rule(op, device.type) and torch.is_autocast_enabled(device.type)
 
 
-@_runs_while_compiling
+@runs_while_compiling
 def _has_autocast_rule(op: str, device_type: str) -> bool:
     key = f"Autocast{device_type.upper()}"
     return hasattr(torch._C.DispatchKey, key) and torch._C._dispatch_has_kernel_for_dispatch_key(op, key)
@@ -89,7 +89,7 @@ def unsupported_dtype(dtypes: Sequence[torch.dtype]) -> str | None:
     return None
 
 
-@_runs_while_compiling
+@runs_while_compiling
 def unsupported_device(device_type: str) -> str | None:
     """Return why no kernel runs on this kind of device, or None."""
     if device_type == "cpu" and not interpreting():
@@ -107,7 +107,7 @@ def unsupported_subclass(tensors: Iterable[torch.Tensor | None]) -> str | None:
     return None
 
 
-@_runs_while_compiling
+@runs_while_compiling
 def report_fallback(reason: str, device_type: str) -> None:
     """Make it visible that a call runs the reference."""
     if device_type == "meta":

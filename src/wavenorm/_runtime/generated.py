@@ -14,9 +14,11 @@ from wavenorm._kernels import elementwise
 @functools.cache
 def device_function(source: str) -> Any:
     """Compile the function `formula`, which may call `tl` and the elementwise device functions."""
-    path = f"<wavenorm formula {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    # Within a kernel, Triton takes two functions of one name and the same argument types to be one.
+    name = f"formula_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    source, path = source.replace("def formula(", f"def {name}(", 1), f"<wavenorm {name}>"
     # Triton reads a function's source back. With no modification time, this entry is never dropped.
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     namespace = {"__name__": __name__, "tl": tl, "activate": elementwise.activate, "tanh": elementwise.tanh}
     exec(compile(source, path, "exec"), namespace)
-    return triton.jit(namespace["formula"])
+    return triton.jit(namespace[name])

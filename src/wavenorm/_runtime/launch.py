@@ -4,6 +4,7 @@ Triton's `kernel[grid](...)` inspects every argument to find its compiled kernel
 that it looks at, so only a launch's first run goes that way, and later ones go direct.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -64,9 +65,10 @@ def _allocator(spec: Spec, zeroed: bool) -> Callable[[], torch.Tensor]:
 class Executable:
     """A plan, ready to run on tensors that match its inputs."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, device: torch.device | None = None) -> None:
+        """With a `device`, which need not be the plan's, only `run_into` may be used."""
         buffers = plan._buffers
-        self._copies = tuple(buffers.copies.items())
+        self._copies = tuple((name, _allocator(spec, zeroed=False)) for name, spec in buffers.copies.items())
         # With no input to launch on, any output that has elements is an empty sum.
         self._allocations = tuple(
             (name, _allocator(spec, zeroed=not plan.launches))
@@ -75,7 +77,7 @@ class Executable:
         self._updated = buffers.updated
         self._filled = tuple(buffers.filled.items())
         self._launchers = tuple(map(_Launcher, plan.launches))
-        self._device = buffers.inputs["input"].device.index
+        self._device = (device or buffers.inputs["input"].device).index
 
     def run(self, tensors: Tensors) -> Tensors:
         """Add the plan's outputs to its inputs, and return them all."""
@@ -83,8 +85,8 @@ class Executable:
         if device is not None and device != _C._cuda_getDevice():
             with torch.cuda.device(device):
                 return self.run(tensors)
-        for name, spec in self._copies:
-            tensors[name] = spec.empty().copy_(tensors[name])
+        for name, allocate in self._copies:
+            tensors[name] = allocate().copy_(tensors[name])
         for name, allocate in self._allocations:
             tensors[name] = allocate()
         for name, value in self._filled:
@@ -95,3 +97,17 @@ class Executable:
         if self._updated:
             _C._increment_version([tensors[name] for name in self._updated])
         return tensors
+
+    def run_into(self, tensors: Tensors, scratch: Tensors) -> Tensors:
+        """Run, but allocate no output that is among `tensors` and no temporary that is in `scratch`."""
+
+        def handing(buffer: torch.Tensor) -> Callable[[], torch.Tensor]:
+            return lambda: buffer if self._launchers else buffer.zero_()
+
+        twin, given = copy.copy(self), {**tensors, **scratch}
+        twin._copies, twin._allocations = (
+            tuple((name, handing(buffers[name]) if name in buffers else allocate) for name, allocate in each)
+            for each, buffers in ((self._copies, scratch), (self._allocations, given))
+        )
+        twin._updated = (*self._updated, *(name for name, _ in self._allocations if name in tensors))
+        return twin.run(tensors)

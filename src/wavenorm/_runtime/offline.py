@@ -4,7 +4,6 @@ Compiled and interpreted kernels cannot share a process, so TRITON_INTERPRET mus
 """
 
 import contextlib
-import dataclasses
 import re
 import subprocess
 import tempfile
@@ -14,25 +13,13 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from wavenorm._errors import ArgumentError
 from wavenorm._layout import VECTOR_BYTES, Spec
-from wavenorm._plan import Launch, Plan
-from wavenorm._runtime.kernels import compile_options, kernel_arguments, load_kernel
-from wavenorm._target import Target
+from wavenorm._plan import Launch, Plan, Resources
+from wavenorm._runtime.kernels import compile_options, interpreting, kernel_arguments, load_kernel
+from wavenorm._target import MIN_WAVES, Target, named_target
 
 _MATRIX_INSTRUCTION = r"\b(v_mfma|v_wmma|tcgen05\.mma|wgmma|mma(?=\.sync))"
-
-
-@dataclasses.dataclass(frozen=True)
-class Resources:
-    """What one compiled kernel uses. Registers and spills are per thread."""
-
-    kernel: str
-    registers: int
-    spilled_bytes: int
-    shared_bytes: int
-    widest_load_bytes: int
-    # The kind of matrix instruction, or an empty string.
-    matrix: str
 
 
 class _Pointer:
@@ -99,7 +86,7 @@ def _amd_usage(assembly: str) -> tuple[int, int, int]:
     return (
         _number(r"\.vgpr_count:\s+(\d+)", assembly),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly),
-        max(widths.get(load, 2) for load in loads),
+        max((widths.get(load, 2) for load in loads), default=0),
     )
 
 
@@ -112,19 +99,35 @@ def _nvidia_usage(binary: bytes, ptx: str) -> tuple[int, int, int]:
     loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", ptx)
     copies = re.findall(r"cp\.async\.c\w\.shared\.global.*?\], (0x\w+)", ptx)
     widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in loads] + [int(size, 16) for size in copies]
-    return _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report), max(widths)
+    return _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report), max(widths, default=0)
 
 
-def resources(plan: Plan, target: Target) -> list[Resources]:
+def _nvidia_occupancy(registers: int, shared: int, warps: int, target: Target) -> int:
+    """Registers come in eights, each program costs 1 KiB more, and a multiprocessor holds 64 warps."""
+    by_registers = target.registers // ((registers + -registers % 8) * target.wave * warps)
+    programs = min(by_registers, target.shared_bytes // (shared + 1024), 64 // warps, 32)
+    return max(programs * warps // MIN_WAVES, 1)
+
+
+def compile_plan(plan: Plan) -> tuple[Resources, ...]:
     """Compile each launch of a plan and report on it."""
-    reports = []
+    if plan.reason is not None or plan.target is None:
+        raise ArgumentError(f"the plan is not applicable: {plan.reason}")
+    if interpreting():
+        raise ArgumentError("TRITON_INTERPRET is set, and the interpreter compiles nothing")
+    reports, target = [], named_target(plan.target)
     for launch in plan.launches:
         compiled = compile_launch(plan, launch, target)
+        shared, assembly = (
+            compiled.metadata.shared,
+            compiled.asm["amdgcn" if target.backend == "hip" else "ptx"],
+        )
         if target.backend == "hip":
-            registers, spilled, widest = _amd_usage(compiled.asm["amdgcn"])
+            registers, spills, widest = _amd_usage(assembly)
+            occupancy = _number(r"; Occupancy: (\d+)", assembly)
         else:
-            registers, spilled, widest = _nvidia_usage(compiled.asm["cubin"], compiled.asm["ptx"])
-        assembly = compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
+            registers, spills, widest = _nvidia_usage(compiled.asm["cubin"], assembly)
+            occupancy = _nvidia_occupancy(registers, shared, launch.num_warps, target)
         matrix = next(iter(re.findall(_MATRIX_INSTRUCTION, assembly)), "")
-        reports.append(Resources(launch.kernel, registers, spilled, compiled.metadata.shared, widest, matrix))
-    return reports
+        reports.append(Resources(launch.kernel, registers, spills, shared, occupancy, widest, matrix))
+    return tuple(reports)

@@ -1,5 +1,6 @@
 """The pass: grow each product, ask the policy, and write the kernel's op in its place."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,14 +19,23 @@ from wavenorm._rewrite.gemms.grow import Fusion, Norms, fuse
 from wavenorm._rewrite.gemms.products import NAMES, match_product
 from wavenorm._rewrite.match import DeclinedError
 from wavenorm._rewrite.profit import BackendPolicy
+from wavenorm._runtime import dispatch
+
+_TANGENTS = "the fused kernel has no rule for forward-mode autograd or torch.func"
 
 
 def rewrite(graph: Graph, policy: BackendPolicy) -> Iterator[tuple[Node, Decision]]:
     """Rewrite a graph's products in place. Yield each one's node, and what became of it."""
     norms = Norms(graph)
+    tangents = dispatch.transformed() or any("dual" in str(node.target) for node in _calls(graph))
     for node in list(graph.nodes):
         if not node._erased and parse(node).name in NAMES:
-            yield node, _decide(node, norms, policy)
+            declined = Decision(where(node), parse(node).name, False, _TANGENTS)
+            yield node, declined if tangents else _decide(node, norms, policy)
+
+
+def _calls(graph: Graph) -> Iterator[Node]:
+    return (node for node in graph.nodes if node.op == "call_function")
 
 
 def _decide(node: Node, norms: Norms, policy: BackendPolicy) -> Decision:
@@ -70,7 +80,7 @@ def _replace(fusion: Fusion, tiling: Tiling | None) -> None:
 
 def _size_node(before: Node, size: torch.SymInt) -> Node:
     """Return a node for a symbolic size, from the first node that has it."""
-    for node in before.graph.nodes:
+    for node in itertools.takewhile(lambda node: node is not before, before.graph.nodes):
         found = value(node)
         if isinstance(found, torch.SymInt) and known(found == size):
             return node

@@ -125,6 +125,8 @@ def _fusion(after: Mapping[Node, Product | None], result: Node, reader: Reader, 
 
     last = epilogue(result)
     steps = {node for node in last.nodes if node in after}
+    if not steps.issuperset(each.node for each in products):
+        raise DeclinedError("one of its steps takes only a dtype from it")
     if any(node is not result and not steps.issuperset(node.users) for node in steps):
         raise DeclinedError("one of its steps has another user")
     left = (

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from wavenorm._rewrite.calls import is_tensor, number, parse, shape, value
+from wavenorm._rewrite.calls import is_plain, is_tensor, number, parse, shape, value
 from wavenorm._rewrite.gemms import views
 from wavenorm._rewrite.gemms.views import Frame
 from wavenorm._rewrite.match import DeclinedError
@@ -36,6 +36,8 @@ def match_product(node: Node) -> Product:
     left, right, bias = map(call.get, NAMES[call.name])
     if not (is_tensor(node) and is_tensor(left) and is_tensor(right)) or call.in_place:
         raise DeclinedError("it is not a product of two tensors into a third")
+    if not is_plain(value(node)):
+        raise DeclinedError("the kernel takes plain strided tensors")
     if value(node).requires_grad:
         raise DeclinedError("it needs gradients, and the fused kernel has no backward pass")
     if (reason := unsupported_dtype([value(node).dtype])) is not None:

@@ -1,6 +1,5 @@
 """Whether a legal fusion can run on the target, and whether it beats the vendor's BLAS there."""
 
-import torch
 from torch.fx import Node
 
 from wavenorm._gemm import capability, cost, race
@@ -54,8 +53,9 @@ def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
 
     try:
         tiling, fused, separate = race.outcome(gemm, sizes, specs, epilogue)
-    except torch.OutOfMemoryError:
-        raise DeclinedError("there is no free memory to race it against BLAS") from None
+    except RuntimeError as error:
+        # Memory ran out, the compiler failed, or launches block so that nothing can be timed.
+        raise DeclinedError(f"its race failed: {str(error).splitlines()[0]}") from None
     if tiling is None:
         raise DeclinedError("no tiling compiled and gave BLAS's result")
     reason = f"it took {fused:.0f} µs, and BLAS and separate kernels {separate:.0f}"

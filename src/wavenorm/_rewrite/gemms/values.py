@@ -12,7 +12,7 @@ from wavenorm._gemm.capability import READABLE
 from wavenorm._gemm.formula import OPERATIONS, Formula, Step
 from wavenorm._gemm.problem import Source, Term
 from wavenorm._rewrite import calls
-from wavenorm._rewrite.calls import hint, is_tensor, parse, shape, value
+from wavenorm._rewrite.calls import hint, is_plain, is_tensor, parse, shape, value
 from wavenorm._rewrite.gemms import views
 from wavenorm._rewrite.gemms.views import Frame
 from wavenorm._rewrite.match import DeclinedError, Operand
@@ -70,7 +70,7 @@ def apply(op: str, *arguments: Value | float, number: float = 0) -> Value:
 def elementwise(node: Node, read: Callable[[Node], Value]) -> Value | None:
     """Return a node as steps on its arguments' values, if it is elementwise and the table has it."""
     call = parse(node)
-    if not is_tensor(node) or value(node).dtype not in KERNEL_DTYPES or not call.name:
+    if not (call.name and is_plain(value(node))) or value(node).dtype not in KERNEL_DTYPES:
         return None
 
     def argument(name: str) -> Value | float:
@@ -112,10 +112,8 @@ class Reader:
 
     def read(self, node: Node, frame: Frame, start: int | None = None, depth: int = _MAX_DEPTH) -> Value:
         """Return a node's value, or raise if no kernel could read it."""
-        from torch._subclasses.fake_tensor import FakeTensor
-
         tensor, leaf = value(node), Leaf(node, frame, start, repr(frame))
-        if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
+        if not is_plain(tensor):
             raise DeclinedError("the kernel takes plain strided tensors")
         if tensor.dtype not in READABLE or tensor.device != self._device:
             raise DeclinedError(

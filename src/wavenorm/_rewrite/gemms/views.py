@@ -70,9 +70,20 @@ def arranged(node: Node, frame: Frame) -> tuple[Operand, tuple[int, int, int]]:
     axes = [axis for group in groups for axis in group]
     real = {axis.dim: axis for axis in axes if axis.dim is not None}
     picks = {axis.dim: axis.start for axis in frame.fixed}
-    index = tuple(_slice(real[at], size) if at in real else picks.get(at, 0) for at, size in enumerate(sizes))
+    cut = {at: axis for at, axis in real.items() if not is_whole(axis, sizes[at])}
+    index = tuple(
+        slice(cut[at].start, None, cut[at].step)
+        if at in cut
+        else slice(None)
+        if at in real
+        else picks.get(at, 0)
+        for at in range(len(sizes))
+    )
     if any(each != slice(None) for each in index):
         operand = operand.then("__getitem__", index)
+    # A dynamic length is some node's size, which its end need not be.
+    for at, axis in cut.items():
+        operand = operand.then("narrow", sorted(real).index(at), 0, axis.size)
     if list(real) != sorted(real):
         operand = operand.then("permute", tuple(map(sorted(real).index, real)))
     if len(real) < len(axes):
@@ -86,14 +97,6 @@ def arranged(node: Node, frame: Frame) -> tuple[Operand, tuple[int, int, int]]:
 def is_whole(axis: Axis, size: Any) -> bool:
     """Return whether an axis takes every index, up to that size."""
     return axis.start == 0 and axis.step == 1 and known(axis.size == size)
-
-
-def _slice(axis: Axis, size: Any) -> slice:
-    return (
-        slice(None)
-        if is_whole(axis, size)
-        else slice(axis.start, axis.start + axis.size * axis.step, axis.step)
-    )
 
 
 def _mapped(frame: Frame, sources: dict[int, Axis]) -> Frame:

@@ -1,0 +1,50 @@
+"""The variants of a row tiling that `wavenorm tune` tries. Files store their names and the kinds."""
+
+import dataclasses
+
+from wavenorm._integers import pow2
+from wavenorm._plan import dtype_name
+from wavenorm._rows.problem import STATISTICS, RowProblem
+from wavenorm._rows.tiles.shapes import Tiling
+from wavenorm._target import MAX_BLOCK_THREADS, Target
+
+
+def tuned(tiling: Tiling, problem: RowProblem, target: Target, backward: bool) -> Tiling:
+    """Return the variant that was measured best on this GPU, if any was."""
+    if target.tuner is None:
+        return tiling
+    rows, block, _, threads = shape = tiling.shape
+    variants = {}
+    if threads >= 2 * target.wave:
+        variants["fewer threads"] = dataclasses.replace(tiling, shape=shape._replace(threads=threads // 2))
+    if 2 * threads <= min(MAX_BLOCK_THREADS, rows * block):
+        variants["more threads"] = dataclasses.replace(tiling, shape=shape._replace(threads=2 * threads))
+    if backward:
+        variants["more programs"] = dataclasses.replace(
+            tiling, programs_per_unit=2 * tiling.programs_per_unit
+        )
+        if tiling.programs_per_unit > 1:
+            variants["fewer programs"] = dataclasses.replace(
+                tiling, programs_per_unit=tiling.programs_per_unit // 2
+            )
+        if not tiling.reread:
+            variants["more stages"] = dataclasses.replace(tiling, stages=tiling.stages + 1)
+        if tiling.stages > 2:
+            variants["fewer stages"] = dataclasses.replace(tiling, stages=tiling.stages - 1)
+    elif shape.columns >= problem.width:
+        variants["other prefetch"] = dataclasses.replace(tiling, prefetch=not tiling.prefetch)
+        if 2 * threads <= MAX_BLOCK_THREADS:
+            variants["more rows"] = dataclasses.replace(
+                tiling, shape=shape._replace(rows=2 * rows, threads=2 * threads)
+            )
+
+    tensors = {name: spec for name, spec in problem.tensors.items() if name not in STATISTICS}
+    kind = [
+        "layer" if problem.norm.centred else "rms",
+        # Forward's tile may not depend on the row count, which would then change a row's result.
+        f"backward, rows={pow2(problem.row_count)}" if backward else "forward",
+        f"width={problem.width}, strided={problem.strided}, run={problem.narrowest_run}",
+        f"activation={problem.norm.activation}",
+        *(f"{name}={dtype_name(tensors[name].dtype)}" for name in sorted(tensors)),
+    ]
+    return target.tuner.choose(", ".join(kind), tiling, variants)

@@ -1,0 +1,1 @@
+"""The commands that gather evidence about a GPU: `inspect`, `check` and `tune`."""
