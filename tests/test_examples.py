@@ -51,3 +51,11 @@ def test_the_language_model_example_answers_alike():
         "patched:  'The capital of France is Paris'",
         "61 norms patched, 0 skipped",
     ]
+
+
+def test_the_torchrun_example_matches_one_process():
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    printed = run_python(*launcher, ROOT / "examples" / "sync_batch_norm.py", GLOO_SOCKET_IFNAME="lo")
+    losses = [tuple(map(float, each)) for each in re.findall(r": (\S+) over 2 ranks, (\S+) in", printed)]
+    assert len(losses) == 3
+    assert [ours for ours, _ in losses] == pytest.approx([theirs for _, theirs in losses], abs=1e-4)

@@ -277,7 +277,11 @@ def test_a_wrong_input_raises_torchs_own_error(model):
 
 
 def test_what_cannot_be_traced_is_reported():
-    model = nn.Sequential(nn.SyncBatchNorm(8), nn.LazyBatchNorm2d(), nn.LayerNorm(8), wn.nn.RMSNorm(8))
+    class Synced(nn.SyncBatchNorm):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    model = nn.Sequential(Synced(8), nn.LazyBatchNorm2d(), nn.LayerNorm(8), wn.nn.RMSNorm(8))
     model[2].forward = torch.sin
     assert list(wn.patch(model).skipped) == ["0", "1", "2"]
     with pytest.raises(TypeError, match="model must be"):

@@ -2,6 +2,7 @@
 
 from wavenorm import nn, ops
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
+from wavenorm._channels.sync import sync_batch_norm
 from wavenorm._explain import plan
 from wavenorm._gemm.linear import linear
 from wavenorm._patch.model import patch, unpatch
@@ -39,6 +40,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rms_norm_quant",
+    "sync_batch_norm",
     "unpatch",
 ]
 

@@ -8,6 +8,7 @@ from wavenorm._channels.modules import (
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
+    SyncBatchNorm,
 )
 from wavenorm._rows.modules import LayerNorm, RMSNorm
 
@@ -21,6 +22,7 @@ __all__ = [
     "InstanceNorm3d",
     "LayerNorm",
     "RMSNorm",
+    "SyncBatchNorm",
 ]
 
 # Pickles store a class's path, so it must be the public one.

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     activation: Any
     out_dtype: Any
     memory_format: Any
+    # Whether other ranks hold more of the batch, so that this share may be of any size.
+    shared: bool = False
 
 
 def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> ChannelNorm:
@@ -55,7 +57,8 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> ChannelNor
             f"eps must be {'non-negative' if frozen else 'positive during training'}, but got {eps}"
         )
     if not frozen:
-        _check_size(kind, shape, groups)
+        if not options.shared:
+            _check_size(kind, shape, groups)
         _check_writable(inputs)
     return ChannelNorm(
         kind == "batch" or frozen,

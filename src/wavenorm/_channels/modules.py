@@ -1,5 +1,7 @@
 """The public channel norms as modules."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from wavenorm._activations import Activation
 from wavenorm._channels.checks import check_constant
 from wavenorm._channels.family import CHANNELS
 from wavenorm._channels.functional import group_norm, instance_norm
+from wavenorm._channels.sync import call_synced
 from wavenorm._checks import check_activation, output_dtype, output_format
 from wavenorm._errors import ArgumentError, FallbackError
 from wavenorm._module import FusedModule
@@ -66,35 +69,47 @@ class GroupNorm(_ChannelModule, torch.nn.GroupNorm):
         )  # fmt: skip
 
 
+def run_batch_norm(
+    module: Any, input: torch.Tensor, post_residual: Any, fusions: tuple[Any, ...]
+) -> torch.Tensor:
+    """Do what a BatchNorm module's `forward` does. `fusions` are the values of `FusedModule`'s options."""
+    normalize: Callable[..., torch.Tensor] = functools.partial(call, CHANNELS)
+    if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
+        normalize = functools.partial(call_synced, group=module.process_group)
+    module._check_input_dim(input)
+    mean, variance, batches = module.running_mean, module.running_var, None
+    check_constant(mean, variance)
+    if module.training and module.track_running_stats:
+        batches = module.num_batches_tracked
+    elif module.training:
+        mean = variance = None
+    training = module.training or (mean is None and variance is None)
+    # The kernel reads the count for a cumulative average, so the host never waits for it.
+    counted = batches if module.momentum is None else None
+    inputs = (input, post_residual, module.weight, module.bias, None, None, None, mean, variance, counted)
+    options = (
+        "batch", None, training, 0.0 if module.momentum is None else module.momentum, module.eps,
+        *fusions,
+    )  # fmt: skip
+    if batches is None:
+        return normalize(inputs, options)
+    # Counting comes first, since checkpointing may cut the call short once its kernels have run.
+    batches.add_(1)
+    try:
+        return normalize(inputs, options)
+    except (ArgumentError, FallbackError, TypeError):
+        batches.sub_(1)
+        raise
+
+
 class _BatchNorm(_ChannelModule, torch.nn.modules.batchnorm._BatchNorm):
     def forward(self, input: torch.Tensor, *, post_residual: torch.Tensor | None = None) -> torch.Tensor:
         """Normalize `input`, and add any `post_residual` before the activation."""
         if isinstance(input, torch.fx.Proxy):
             return self._as_leaf(input, post_residual=post_residual)
-        self._check_input_dim(input)
-        mean, variance, batches = self.running_mean, self.running_var, None
-        check_constant(mean, variance)
-        if self.training and self.track_running_stats:
-            batches = self.num_batches_tracked
-        elif self.training:
-            mean = variance = None
-        training = self.training or (mean is None and variance is None)
-        # The kernel reads the count for a cumulative average, so the host never waits for it.
-        counted = batches if self.momentum is None else None
-        inputs = (input, post_residual, self.weight, self.bias, None, None, None, mean, variance, counted)
-        options = (
-            "batch", None, training, 0.0 if self.momentum is None else self.momentum, self.eps,
-            self.activation, self.out_dtype, self.memory_format,
-        )  # fmt: skip
-        if batches is None:
-            return call(CHANNELS, inputs, options)
-        # Counting comes first, since checkpointing may cut the call short once its kernels have run.
-        batches.add_(1)
-        try:
-            return call(CHANNELS, inputs, options)
-        except (ArgumentError, FallbackError, TypeError):
-            batches.sub_(1)
-            raise
+        return run_batch_norm(
+            self, input, post_residual, (self.activation, self.out_dtype, self.memory_format)
+        )
 
 
 class _InstanceNorm(_ChannelModule, torch.nn.modules.instancenorm._InstanceNorm):
@@ -136,3 +151,21 @@ class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
 
 class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d`, with `activation`, `out_dtype` and `memory_format`."""
+
+
+class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm`, with `activation`, `out_dtype` and `memory_format`."""
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:
+        """Replace every BatchNorm by this class, with the same tensors and any options that it had."""
+        converted = module
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            settings = module.eps, module.momentum, module.affine, module.track_running_stats, process_group
+            options = module._keywords() if isinstance(module, _ChannelModule) else {}
+            converted = cls(module.num_features, *settings, device="meta", **options).train(module.training)
+            for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+                setattr(converted, name, getattr(module, name))
+        for name, child in module.named_children():
+            converted.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return converted

@@ -36,15 +36,29 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
     else:
         work.add_intermediates(3, *(() if statistics else ("mean", "rstd")))
         launches = [
-            grid.stream(
-                work.only("input", "partials"), measure=True, merge=False, apply=False, activation=False
-            ),
-            grid.merge(without(work.operands, *FULL_SIZE, "weight", "bias", "mod_scale", "mod_shift")),
+            *_measure(work),
             grid.tile_by_tile().stream(
                 work.only(*FULL_SIZE, *PARAMETERS, "mean", "rstd"), measure=False, merge=False, apply=True
             ),
         ]
     return work.finish(launches, Buffers(inputs, outputs, work.scratch, updated=updated))
+
+
+def plan_measure(norm: ChannelNorm, inputs: Mapping[str, Spec], _request: None, target: Target) -> Plan:
+    """Plan only the statistics of an input that is not empty: `mean` and the unbiased `variance`."""
+    outputs = dict.fromkeys(("mean", "rstd", "variance"), statistic(norm, inputs["input"]))
+    work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
+    work.add_intermediates(3)
+    return work.finish(_measure(work), Buffers(inputs, outputs, work.scratch))
+
+
+def _measure(work: "_Pass") -> list[Launch]:
+    return [
+        work.grid.stream(
+            work.only("input", "partials"), measure=True, merge=False, apply=False, activation=False
+        ),
+        work.grid.merge(without(work.operands, *FULL_SIZE, "weight", "bias", "mod_scale", "mod_shift")),
+    ]
 
 
 def plan_backward(norm: ChannelNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:
@@ -80,6 +94,17 @@ def plan_backward(norm: ChannelNorm, inputs: Mapping[str, Spec], request: Reques
         if applies:
             launches.append(_apply_backward(grid, without(work.operands, *merged, "partials")))
     return work.finish(launches, Buffers(inputs, outputs, work.scratch))
+
+
+def plan_apply_backward(
+    norm: ChannelNorm, inputs: Mapping[str, Spec], request: Request, target: Target
+) -> Plan:
+    """Plan only the input's gradient, from a `drift` and a `stretch` that are among the inputs."""
+    outputs = backward_outputs(norm, inputs, request)
+    if inputs["input"].numel == 0:
+        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+    work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
+    return work.finish([_apply_backward(work.grid, work.operands)], Buffers(inputs, outputs))
 
 
 def _apply_backward(grid: Grid, operands: Mapping[str, Operand]) -> Launch:

@@ -1,6 +1,6 @@
 """Channel norms in plain PyTorch: their definition, and what runs where no kernel does."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,10 +37,15 @@ def track(inputs: Inputs[torch.Tensor], norm: ChannelNorm, results: Mapping[str,
     """Move the running statistics towards the input's, averaged over the samples."""
     if norm.momentum is None or holds(inputs.input.numel() == 0):
         return
-    for name, measured in zip(RUNNING, (results["mean"], results["variance"]), strict=True):
+    move(inputs, norm, [results[name].detach().mean(0) for name in ("mean", "variance")])
+
+
+def move(inputs: Inputs[torch.Tensor], norm: ChannelNorm, targets: Sequence[torch.Tensor]) -> None:
+    """Move the running statistics towards a mean and a variance for each channel."""
+    for name, target in zip(RUNNING, targets, strict=True):
         running = getattr(inputs, name)
-        momentum = norm.momentum if inputs.batches is None else 1 / inputs.batches.to(measured.dtype)
-        running.copy_((1 - momentum) * running.to(measured.dtype) + momentum * measured.detach().mean(0))
+        momentum: Any = norm.momentum if inputs.batches is None else 1 / inputs.batches.to(target.dtype)
+        running.copy_((1 - momentum) * running.to(target.dtype) + momentum * target)
 
 
 def gradients(

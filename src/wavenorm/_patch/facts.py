@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules import module as modules
 
 from wavenorm._layout import Spec
+from wavenorm._runtime.dispatch import is_distributed
 
 TENSORS = {torch.Tensor, torch.nn.Parameter}
 _PLAIN = {types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.memory_format}
@@ -39,6 +40,8 @@ def fact(value: Any) -> Any:
         return tuple(value)
     if kind is types.FunctionType and value.__closure__ is None:
         return value
+    if is_distributed(value):
+        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, torch.nn.Module):
         hooks = (getattr(value, name) or getattr(modules, f"_global{name}") for name in _HOOKS)
         return Child(kind, any(hooks) or "forward" in vars(value))

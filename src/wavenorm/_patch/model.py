@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from wavenorm._module import FusedModule
 from wavenorm._patch.likely import likely_calls
 from wavenorm._patch.proof import Proof
-from wavenorm._patch.replaced import REASON, original_class, subclass
+from wavenorm._patch.replaced import REASON, is_torchs_sync, original_class, subclass
 
 _TORCH_NORMS = tuple(f"torch.nn.modules.{name}" for name in ("normalization", "batchnorm", "instancenorm"))
 
@@ -66,7 +66,10 @@ def patch(model: torch.nn.Module, *, preserve_format: bool = True) -> PatchRepor
     for name, module in reversed(list(model.named_modules())):
         if not _may_be_norm(module, norms):
             continue
-        if (reason := _refusal(module)) is not None:
+        if is_torchs_sync(original_class(module)):
+            _set_class(module, subclass(original_class(module), preserve_format))
+            vars(module)[REASON] = None
+        elif (reason := _refusal(module)) is not None:
             refused[name] = reason
         else:
             patched = subclass(original_class(module), preserve_format)
@@ -124,7 +127,7 @@ def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
 def _refusal(module: torch.nn.Module) -> str | None:
     """Return why no trace could be trusted, for a module that would otherwise be tried."""
     if isinstance(module, torch.nn.SyncBatchNorm):
-        return "what it computes depends on the process group"
+        return "its own forward depends on the process group"
     if isinstance(module, LazyModuleMixin) and _is_named_norm(module):
         return "it is lazy; patch the model after its first call"
     return None

@@ -44,6 +44,8 @@ class Proof:
     missing: Sequence[str]
     # The methods and properties that it ran.
     code: Mapping[str, Any]
+    # Whether its call takes DTensors too, as only a row norm's does.
+    distributes: bool
 
     @functools.cached_property
     def replacement(self) -> Callable[..., Any] | None:
@@ -114,6 +116,7 @@ def prove(
         trace.read,
         [*trace.missing],
         trace.code,
+        any(each.is_row for each in policy.matches),
     )
 
 

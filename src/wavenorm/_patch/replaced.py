@@ -11,9 +11,11 @@ import torch
 from torch import _C
 from torch.compiler import is_compiling
 
+from wavenorm._channels.modules import run_batch_norm
 from wavenorm._patch import shortcut
 from wavenorm._patch.facts import derive, fact
 from wavenorm._patch.proof import Proof, prove
+from wavenorm._rewrite.profit import is_channels_last
 from wavenorm._routing.caches import CACHE_SIZE
 from wavenorm._runtime import dispatch
 
@@ -88,7 +90,9 @@ def subclass(original: Any, preserve_format: bool) -> Any:
             return original.forward(self, *args, **kwargs)
         proof, attributes = proofs.find(self, facts, tuple(kwargs))
         self.__dict__[REASON] = proof.reason
-        if proof.absence is not None:
+        if not proof.distributes and any(map(dispatch.is_distributed, (*given, *attributes))):
+            self.__dict__[REASON] = proof.reason or "only LayerNorm and RMSNorm take DTensors"
+        elif proof.absence is not None:
             dispatch.report_fallback(*proof.absence)
         elif proof.replacement is not None:
             output = proof.replacement(self, *given, *attributes)
@@ -96,6 +100,13 @@ def subclass(original: Any, preserve_format: bool) -> Any:
                 shortcuts.learn(proof, self, args)
             return output
         return original.forward(self, *args, **kwargs)
+
+    @functools.wraps(original.forward)
+    def synced(self: torch.nn.Module, input: torch.Tensor) -> Any:
+        if REASON not in self.__dict__ or not dispatch.direct((input,)) or input.dim() < 2:
+            return original.forward(self, input)
+        last = input.dim() > 3 and is_channels_last(input)
+        return run_batch_norm(self, input, None, (None, None, None if last else torch.contiguous_format))
 
     def reduce(self: torch.nn.Module, protocol: int) -> Any:
         make, arguments, *rest = original.__reduce_ex__(self, max(protocol, 2))
@@ -108,9 +119,18 @@ def subclass(original: Any, preserve_format: bool) -> Any:
         return twin
 
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": unpatched}
+    methods = {
+        "forward": synced if is_torchs_sync(original) else forward,
+        "__reduce_ex__": reduce,
+        "__prepare_scriptable__": unpatched,
+    }
     patched = derive(original, {**names, **methods, "_wavenorm_proofs": proofs})
     return patched
+
+
+def is_torchs_sync(kind: Any) -> bool:
+    """Return whether a class runs torch's own SyncBatchNorm. No trace can follow that, but it is known."""
+    return issubclass(kind, torch.nn.SyncBatchNorm) and kind.forward is torch.nn.SyncBatchNorm.forward
 
 
 def new_patched(original: Any, preserve_format: bool) -> torch.nn.Module:

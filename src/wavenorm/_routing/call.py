@@ -92,6 +92,8 @@ def _call_indirect(family: Family, inputs: Inputs, options: Options) -> Any:
     if family.by_component is not None and _is_ragged(inputs.input):
         return family.by_component(functools.partial(call, family), inputs, options)
     norm = checked(family, inputs, options)
+    if family.by_shard is not None and any(map(dispatch.is_distributed, inputs)):
+        return family.by_shard(lambda local: call(family, local, tuple(options)), inputs, norm)
     if family.differentiable:
         results = _compute(family, inputs, norm)
     else:

@@ -39,8 +39,8 @@ def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: t
 @plan_cache
 def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
-    inputs = _specs(family.inputs._fields, signatures)
-    return _checked_refusal(family, norm, inputs) or _ready(
+    inputs = specs_by_name(family.inputs._fields, signatures)
+    return _checked_refusal(family, norm, inputs) or ready(
         family.plan_forward(norm, inputs, statistics, device_target(inputs["input"].device))
     )
 
@@ -50,24 +50,29 @@ def backward(
     family: TrainableFamily, norm: Norm, request: Request, *signatures: Signature
 ) -> Executable | str:
     """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
-    inputs = _specs(family.backward_inputs, signatures)
-    return _checked_refusal(family, norm, inputs) or _ready(
+    inputs = specs_by_name(family.backward_inputs, signatures)
+    return _checked_refusal(family, norm, inputs) or ready(
         family.plan_backward(norm, inputs, request, device_target(inputs["input"].device))
     )
 
 
-def _specs(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Spec]:
+def specs_by_name(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Spec]:
+    """Describe the tensors that are present."""
     return {name: Spec(*fields) for name, fields in present(names, signatures).items()}
 
 
 def _checked_refusal(family: Family, norm: Norm, inputs: Specs) -> str | None:
     family.check_against(norm, inputs)
-    reason = refusal(norm, inputs.values(), inputs["input"].device)
-    if reason is None and any(spec.lazy and spec.numel for spec in inputs.values()):
-        # Such a call goes on to the op, for which the dispatcher writes the values out.
-        return "a tensor's values are not in its memory"
-    return reason
+    # Such a call goes on to the op, for which the dispatcher writes any lazy values out.
+    return refusal(norm, inputs.values(), inputs["input"].device) or memory_refusal(inputs)
 
 
-def _ready(plan: Plan) -> Executable | str:
+def memory_refusal(specs: Specs) -> str | None:
+    """Return why raw pointers would not give these tensors' values, or None."""
+    lazy = any(spec.lazy and spec.numel for spec in specs.values())
+    return "a tensor's values are not in its memory" if lazy else None
+
+
+def ready(plan: Plan) -> Executable | str:
+    """Return a plan ready to run, or its refusal."""
     return plan.reason or Executable(plan)

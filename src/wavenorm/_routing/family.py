@@ -59,6 +59,8 @@ class Family:
     track: Callable[[Inputs, Norm, dict[str, torch.Tensor]], None] | None = None
     # Take a strided nested tensor, by making calls of the given function.
     by_component: Callable[[Callable[..., Any], Inputs, Options], Any] | None = None
+    # Take DTensors, by calling the given function on their local tensors.
+    by_shard: Callable[[Callable[..., Any], Inputs, Norm], Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

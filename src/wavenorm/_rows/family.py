@@ -10,6 +10,7 @@ from wavenorm._routing.call import register
 from wavenorm._routing.family import Named, TrainableFamily, present
 from wavenorm._rows import buffers, checks, planner, reference
 from wavenorm._rows.norm import PARAMETERS, Inputs, Request, RowNorm
+from wavenorm._rows.sharded import by_shard
 
 _OTHERS = (*PARAMETERS, "gate", "post_residual")
 _OTHERS_SCHEMA = ", ".join(f"Tensor? {name}" for name in _OTHERS)
@@ -87,5 +88,6 @@ ROWS = TrainableFamily(
     statistics=reference.statistics,
     gradients=reference.gradients,
     by_component=_by_component,
+    by_shard=by_shard,
 )
 register(ROWS, _FORWARD, _BACKWARD)

@@ -195,14 +195,10 @@ def _run(kind: type, norm: RowNorm, tensors: dict[str, Tensor]) -> Any:
 
 @plan_cache
 def _executable(kind: type, norm: RowNorm, names: tuple[str, ...], *described: Signature) -> Executable | str:
-    specs = {name: Spec(*fields) for name, fields in present(names, described).items()}
+    specs = executables.specs_by_name(names, described)
     device = specs["input"].device
-    if (reason := executables.refusal(norm, specs.values(), device)) is not None:
-        return reason
-    if any(spec.lazy and spec.numel for spec in specs.values()):
-        return "a tensor's values are not in its memory"
-    plan = plan_pass(kind, norm, specs, device_target(device))
-    return plan.reason or Executable(plan)
+    reason = executables.refusal(norm, specs.values(), device) or executables.memory_refusal(specs)
+    return reason or executables.ready(plan_pass(kind, norm, specs, device_target(device)))
 
 
 def _reference(kind: type, norm: RowNorm, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

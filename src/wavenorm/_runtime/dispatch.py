@@ -99,10 +99,15 @@ def unsupported_device(device_type: str) -> str | None:
     return None if has_triton() else "Triton is not installed"
 
 
+def is_distributed(value: object) -> bool:
+    """Return whether a value is a DTensor, without the seconds that importing that class takes."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
+
+
 def unsupported_subclass(tensors: Iterable[torch.Tensor | None]) -> str | None:
     """Return why the ops cannot take these tensors, or None."""
     for tensor in tensors:
-        if tensor is not None and (tensor.is_nested or hasattr(tensor, "placements")):
+        if tensor is not None and (tensor.is_nested or is_distributed(tensor)):
             return "the kernels do not take nested or distributed tensors"
     return None
 

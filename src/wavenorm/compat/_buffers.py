@@ -38,6 +38,7 @@ _ROWS_INTO = dataclasses.replace(
     overwritten=_RESULTS,
     track=fill_buffers,
     by_component=None,
+    by_shard=None,
 )
 
 
