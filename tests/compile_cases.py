@@ -34,7 +34,7 @@ def only_merges(launch):
 
 def converts(plan, launch, target):
     """Return whether a kernel converts to fp8 straight from float32, with one rounding."""
-    assembly = offline.compile_launch(plan, launch, target).asm[
+    assembly = offline.compile_launch(launch, plan._buffers, target).asm[
         "amdgcn" if target.backend == "hip" else "ptx"
     ]
     return "v_cvt_pk_fp8_f32" in assembly or "cvt.rn.satfinite.e4m3x2.f32" in assembly
@@ -44,7 +44,9 @@ def waits_first(plan, launch, target):
     """Return whether a launch that starts early waits for its turn before it touches memory."""
     if not launch._link.follows:
         return True
-    before, wait, _ = offline.compile_launch(plan, launch, target).asm["ptx"].partition("griddepcontrol.wait")
+    before, wait, _ = (
+        offline.compile_launch(launch, plan._buffers, target).asm["ptx"].partition("griddepcontrol.wait")
+    )
     return bool(wait) and not re.search(r"(ld|st|shared)\.global", before)
 
 
@@ -61,7 +63,7 @@ def formulas(target):
     """Return whether an epilogue is compiled although it takes the types that a prologue does."""
     input, weight = (meta(size, 32, dtype=torch.float32).detach() for size in (16, 64))
     plan = wn.plan(wn.linear, input, weight, activation="sigmoid", target=target.name)
-    return "exp2" in offline.compile_launch(plan, plan.launches[-1], target).asm["ttir"]
+    return "exp2" in offline.compile_launch(plan.launches[-1], plan._buffers, target).asm["ttir"]
 
 
 def resources(target):
@@ -83,7 +85,9 @@ def count_kernels(calls, target):
         plan = wn.plan(function, *args, target=target.name, **kwargs)
         for way in (plan, plan.backward):
             for launch in way.launches:
-                hashes.setdefault(launch.kernel, set()).add(offline.compile_launch(way, launch, target).hash)
+                hashes.setdefault(launch.kernel, set()).add(
+                    offline.compile_launch(launch, way._buffers, target).hash
+                )
     return {kernel: len(found) for kernel, found in hashes.items()}
 
 

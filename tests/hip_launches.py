@@ -90,7 +90,7 @@ def main(folder):
             {name: spec.empty() for name, spec in each.items()}
             for each in ({**buffers.inputs, **buffers.outputs}, buffers.temporaries)
         )
-        executable, runs = Executable(plan), []
+        executable, runs = Executable(plan._schedule()), []
         for _ in range(3):
             executable.run_into(dict(tensors), scratch)
             runs.append(calls.copy())

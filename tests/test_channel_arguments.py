@@ -16,7 +16,7 @@ FAULTS = [
     ("batch", lambda: {"running_var": None}, "must both be given or both be None"),
     ("batch", lambda: {"running_mean": leaf(4)}, "running_mean has no gradient"),
     ("batch", lambda: {"running_mean": None, "running_var": None, "training": False}, "training=False needs"),
-    ("batch", lambda: {"running_var": randn(1).expand(4)}, "running_var is updated"),
+    ("batch", lambda: {"running_var": randn(1).expand(4)}, "running_var is written"),
     ("batch", lambda: {"eps": 0.0}, "eps must be positive during training"),
     ("batch", lambda: {"eps": -1.0, "training": False}, "eps must be non-negative"),
     ("batch", lambda: {"post_residual": randn(2, 4, 1)}, "post_residual must have input's shape"),

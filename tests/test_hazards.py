@@ -62,7 +62,7 @@ def test_rows_too_wide_for_one_block_with_every_fusion(norm, rows, width):
 def test_a_second_pass_does_not_add_a_residual_that_was_updated_in_place(width):
     input, residual = randn(1, width), randn(1, width)
     expected = wn.add_rms_norm(input, residual, width)
-    executable = Executable(wn.plan(wn.add_rms_norm, input, residual, width))
+    executable = Executable(wn.plan(wn.add_rms_norm, input, residual, width)._schedule())
     executable._allocations = [entry for entry in executable._allocations if entry[0] != "sum"]
     output = executable.run({"input": input, "residual": residual, "sum": residual})["output"]
     assert torch.equal(output, expected[0])

@@ -57,7 +57,7 @@ def run_three_times(monkeypatch, compile):
     compiled = []
     kernel = {(1,): lambda *arguments, **options: compiled.append(compile(arguments)) or compiled[-1]}
     monkeypatch.setattr(launch, "load_kernel", lambda name: kernel)
-    executable = launch.Executable(wn.plan(wn.rms_norm, randn(2, 64), 64))
+    executable = launch.Executable(wn.plan(wn.rms_norm, randn(2, 64), 64)._schedule())
     runs = [executable.run({"input": randn(2, 64)}) for _ in range(3)]
     pointers = [(run["input"].data_ptr(), run["output"].data_ptr()) for run in runs]
     return pointers, compiled
@@ -87,7 +87,7 @@ def test_changed_internals_fall_back_to_the_ordinary_launch(monkeypatch, compile
 @pytest.mark.gpu
 def test_this_triton_launches_directly_with_the_same_result():
     input = randn(5, 64)
-    executable = launch.Executable(wn.plan(wn.rms_norm, input, 64))
+    executable = launch.Executable(wn.plan(wn.rms_norm, input, 64)._schedule())
     first, second = (executable.run({"input": input})["output"] for _ in range(2))
     assert executable._launchers[0].run.__module__ == "wavenorm._runtime.direct"
     assert torch.equal(first, second)

@@ -113,7 +113,7 @@ def test_tune_stores_the_winner_and_the_planner_prefers_it(tuner, capsys):
     def warps(rows, tuner):
         target = dataclasses.replace(tune.device_target(DEVICE), tuner=tuner)
         with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-            patch.setattr("wavenorm._routing.explain.device_target", lambda device: target)
+            patch.setattr("wavenorm._plan.device_target", lambda device: target)
             case = Case("rms", (rows, 1024))
             return wn.plan(wn.rms_norm, **case.tensors(DEVICE), **case.options()).launches[0].num_warps
 

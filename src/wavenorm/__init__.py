@@ -3,18 +3,16 @@
 from wavenorm import nn, ops
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._channels.sync import sync_batch_norm
-from wavenorm._explain import plan
 from wavenorm._gemm.linear import linear
 from wavenorm._patch.model import patch, unpatch
-from wavenorm._plan import Plan
+from wavenorm._plan import Plan, plan
 from wavenorm._quant.formats import MXFP4, MXFP8, Quant, fp8_dtype
 from wavenorm._quant.functional import layer_norm_quant, quantize, rms_norm_quant
 from wavenorm._quant.quantized import Quantized
 from wavenorm._rewrite.backend import backend
 from wavenorm._rewrite.explain import explain
 from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-
-__version__ = "0.1.0"
+from wavenorm._version import __version__ as __version__
 
 __all__ = [
     "MXFP4",

@@ -13,9 +13,9 @@ import torch
 from wavenorm._activations import KINKS
 from wavenorm._channels import accuracy as channels
 from wavenorm._channels.family import CHANNELS
-from wavenorm._explain import plan
 from wavenorm._functions import bind
 from wavenorm._magnitudes import largest
+from wavenorm._plan import plan
 from wavenorm._quant import reference as quant
 from wavenorm._quant.family import QUANT
 from wavenorm._quant.quantized import Quantized

@@ -8,7 +8,7 @@ import torch
 
 from wavenorm._activations import ACTIVATIONS
 from wavenorm._errors import ArgumentError
-from wavenorm._layout import Spec
+from wavenorm._layout import Spec, holds
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _ACTIVATIONS = tuple(ACTIVATIONS)
@@ -91,3 +91,12 @@ def check_saved(name: str, spec: Spec, shape: tuple[int, ...], device: torch.dev
         raise ArgumentError(
             f"{name} must be {shape} on {device}, but is {tuple(spec.shape)} on {spec.device}"
         )
+
+
+def check_writable(name: str, tensor: torch.Tensor | Spec) -> None:
+    """Raise if a tensor that is written is a broadcast."""
+    strides = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
+    if any(
+        holds(stride == 0) and holds(size > 1) for size, stride in zip(tensor.shape, strides, strict=True)
+    ):
+        raise ArgumentError(f"{name} is written, so its elements may not share memory, but a stride is 0")

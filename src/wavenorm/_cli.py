@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from wavenorm import __version__
 from wavenorm._bench import command as bench
 from wavenorm._errors import ArgumentError
 from wavenorm._tools import check, inspect, tune
+from wavenorm._version import __version__
 
 # Each has `SUMMARY`, `add_arguments` and `main`.
 _COMMANDS: dict[str, Any] = {"bench": bench, "check": check, "inspect": inspect, "tune": tune}

@@ -134,3 +134,8 @@ def stored_like(
         return value.to(dtype, memory_format=torch.contiguous_format, copy=True)
     spec = dense_like(spec_of(input), dtype, memory_format)
     return value.new_empty_strided(spec.shape, spec.strides, dtype=dtype).copy_(value)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return "float16" for torch.float16."""
+    return str(dtype).removeprefix("torch.")

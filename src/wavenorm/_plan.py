@@ -1,96 +1,25 @@
-"""What every planner returns: buffers and launches, or a refusal."""
+"""`wavenorm.plan`: how a call would run, as an object that can be shown, compiled and executed."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from wavenorm._kernels.arguments import Link
-from wavenorm._layout import Spec
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """One kernel launch.
-
-    Attributes:
-        kernel: The kernel's name.
-        grid: Programs along each axis.
-        num_warps: Waves in a program.
-        tile: The (rows, columns) that a program holds at once.
-    """
-
-    kernel: str
-    grid: tuple[int, ...]
-    num_warps: int
-    tile: tuple[int, int]
-    # The kernel's first argument, whose operands name their tensors, and then all the others.
-    _operands: tuple[Any, ...] = dataclasses.field(repr=False)
-    _arguments: tuple[Any, ...] = dataclasses.field(repr=False)
-    # Further options for Triton's compiler.
-    _options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
-    # Whether it may start before the previous launch ends.
-    _early: bool = dataclasses.field(default=True, repr=False)
-    # Which of its neighbours it does overlap on the plan's target.
-    _link: Link = dataclasses.field(default=Link(), repr=False)
-
-    @property
-    def _all_arguments(self) -> tuple[Any, ...]:
-        return (self._operands, *self._arguments, self._link)
-
-    def __str__(self) -> str:
-        grid = " x ".join(map(str, self.grid))
-        return f"{self.kernel}: grid {grid}, {self.num_warps} warps, tile {self.tile[0]} x {self.tile[1]}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Buffers:
-    """The tensors of a plan, by name."""
-
-    inputs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
-    outputs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
-    scratch: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
-    # Inputs that the kernels read from a copy with other strides.
-    copies: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
-    # Inputs that the kernels write to.
-    updated: tuple[str, ...] = ()
-    # Results of which the kernels write only a part, and the value that the rest gets.
-    filled: Mapping[str, float] = dataclasses.field(default_factory=dict)
-
-    @property
-    def temporaries(self) -> dict[str, Spec]:
-        """The tensors that make up the workspace."""
-        return {**self.copies, **self.scratch}
-
-    def spec(self, name: str) -> Spec:
-        """Describe a tensor as the kernels see it."""
-        return {**self.inputs, **self.copies, **self.outputs, **self.scratch}[name]
-
-
-@dataclasses.dataclass(frozen=True)
-class Resources:
-    """What one compiled kernel uses.
-
-    Attributes:
-        kernel: The kernel's name.
-        registers: Vector registers for each thread.
-        spills: Bytes of each thread's values that did not fit in those.
-        shared_bytes: Shared memory for each program.
-        occupancy: The waves that one SIMD, or one scheduler, can hold.
-        load_bytes: The widest load from global memory.
-        matrix: The kind of matrix instruction, or an empty string.
-    """
-
-    kernel: str
-    registers: int
-    spills: int
-    shared_bytes: int
-    occupancy: int
-    load_bytes: int
-    matrix: str
+from wavenorm._errors import ArgumentError
+from wavenorm._functions import FUNCTIONS, bind
+from wavenorm._layout import VECTOR_BYTES, Spec, spec_of
+from wavenorm._routing import executables
+from wavenorm._routing.family import Family, Inputs, Norm, TrainableFamily, present
+from wavenorm._rows import passes
+from wavenorm._runtime import dispatch, into
+from wavenorm._runtime.launch import Executable
+from wavenorm._runtime.resources import Resources, read_resources
+from wavenorm._schedule import Buffers, Launch, Schedule
+from wavenorm._target import Target, device_target, named_target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +47,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The temporary memory that the launches need, beside their inputs and outputs."""
-        return sum(spec.aligned_nbytes for spec in self._buffers.temporaries.values())
+        return self._buffers.workspace_bytes
 
     @property
     def inputs(self) -> dict[str, torch.Tensor]:
@@ -134,7 +63,12 @@ class Plan:
         """Compile the launches into Triton's cache, and return what each uses. The GPU may be absent."""
         from wavenorm._runtime import offline
 
-        return offline.compile_plan(self)
+        schedule = self._schedule()
+        target = named_target(schedule.target)
+        return tuple(
+            read_resources(offline.compile_launch(each, schedule.buffers, target), each, target)
+            for each in schedule.launches
+        )
 
     def execute(self, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None = None) -> None:
         """Run the launches, with no allocation and no autograd.
@@ -143,12 +77,20 @@ class Plan:
             tensors: A tensor for each of `inputs` and `outputs`, laid out as those are.
             workspace: At least `workspace_bytes` of uint8, if that is not 0.
         """
-        from wavenorm._runtime import into
+        schedule = self._schedule()
+        device, scratch = into.check(schedule, tensors, workspace)
+        if device not in self._executables:
+            self._executables[device] = Executable(schedule, device)
+        with torch.no_grad():
+            self._executables[device].run_into(dict(tensors), scratch)
 
-        into.execute(self, tensors, workspace)
+    def _schedule(self) -> Schedule:
+        if self.reason is not None or self.target is None:
+            raise ArgumentError(f"the plan is not applicable: {self.reason}")
+        return Schedule(self.target, self._buffers, self.launches)
 
     @functools.cached_property
-    def _executables(self) -> dict[torch.device, Any]:
+    def _executables(self) -> dict[torch.device, Executable]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,10 +113,86 @@ def _as_meta(specs: Mapping[str, Spec]) -> dict[str, torch.Tensor]:
     return {name: spec._replace(device=torch.device("meta")).empty() for name, spec in specs.items()}
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    """Return "float16" for torch.float16."""
-    return str(dtype).removeprefix("torch.")
+def plan(op: Callable[..., Any] | str, *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
+    """Return the launches and workspace of `op(*args, **kwargs)`, or why no kernel covers it.
+
+    Bad arguments raise, as they would in the call.
+
+    Args:
+        op: A wavenorm function, or its name.
+        *args: The function's arguments.
+        target: A GPU such as "sm_90" or "gfx942". It need not be present, and the tensors may then
+            be on any device, "meta" included. By default the plan is for the tensors' own device.
+        **kwargs: The function's keyword arguments.
+    """
+    functions, gpu = (*FUNCTIONS, *passes.PASSES), None if target is None else named_target(target)
+    for function in functions:
+        if op is function or (isinstance(op, str) and op == function.__name__):
+            if function in FUNCTIONS:
+                return _plan_call(*bind(function, args, kwargs), gpu)
+            call = inspect.signature(function).bind(*args, **kwargs)
+            call.apply_defaults()
+            return _plan_pass(*passes.describe(function, call.arguments), gpu)
+    names = ", ".join(function.__name__ for function in functions)
+    raise ArgumentError(f"op must be one of wavenorm's {names}, but got {op!r}")
+
+
+def as_plan(forward: Schedule, backward: Schedule | None = None) -> Plan:
+    """Return what the planners made as the public object."""
+    gradients = None if backward is None else as_plan(backward)
+    return Plan(forward.target, forward.reason, forward.launches, gradients, forward.buffers)
+
+
+def _plan_call(family: Family, inputs: Inputs, norm: Norm, target: Target | None) -> Plan:
+    device = inputs.input.device
+    if reason := _refusal(norm, inputs, device, target) or executables.gradient_refusal(family, inputs):
+        return Plan(None if target is None else target.name, reason)
+
+    target = target or device_target(device)
+    needed = tuple(
+        tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs
+    )
+    forward = family.plan_forward(norm, _specs(present(inputs._fields, inputs)), any(needed), target)
+    if forward.reason is not None or not (any(needed) and isinstance(family, TrainableFamily)):
+        return as_plan(forward)
+    return as_plan(forward, _plan_backward(family, forward.buffers, norm, needed, target))
+
+
+def _plan_backward(
+    family: TrainableFamily, forward: Buffers, norm: Norm, needed: tuple[bool, ...], target: Target
+) -> Schedule:
+    """Plan for gradients that are laid out like the results."""
+    specs = {**dict.fromkeys(family.inputs._fields), **forward.inputs, **forward.outputs}
+    saved, details, _ = family.keep(specs, norm, needed)
+    result = family.result(specs)
+    grads = (result,) if isinstance(result, Spec) else result
+    inputs = present(family.backward_inputs, grads + saved)
+    return family.plan_backward(norm, inputs, family.request(needed, *details), target)
+
+
+def _plan_pass(kind: type, norm: Norm, tensors: dict[str, torch.Tensor], target: Target | None) -> Plan:
+    device = tensors["input"].device
+    if reason := _refusal(norm, tensors.values(), device, target):
+        return Plan(None if target is None else target.name, reason)
+    return as_plan(passes.plan_pass(norm, _specs(tensors), kind, target or device_target(device)))
+
+
+def _refusal(
+    norm: Norm, tensors: Collection[torch.Tensor | None], device: torch.device, target: Target | None
+) -> str | None:
+    """Return why no kernel takes these tensors, on a target or else on their own device."""
+    reason = dispatch.unsupported_subclass(tensors) or executables.dtype_refusal(norm, tensors)
+    if reason is None and target is None:
+        return dispatch.DISABLED if dispatch.disabled() else dispatch.unsupported_device(device.type)
+    return reason
+
+
+def _specs(tensors: Mapping[str, torch.Tensor]) -> dict[str, Spec]:
+    """Storage is aligned wherever it lives, so this works for tensors that have none."""
+    return {
+        name: spec_of(each)._replace(aligned=each.storage_offset() * each.itemsize % VECTOR_BYTES == 0)
+        for name, each in tensors.items()
+    }
 
 
 pytree.register_dataclass(Plan, serialized_type_name="wavenorm.Plan")
-pytree.register_dataclass(Resources, serialized_type_name="wavenorm.Resources")

@@ -9,7 +9,7 @@ import torch
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Link, Operand, Partials
 from wavenorm._layout import Spec, dense
-from wavenorm._plan import Buffers, Launch, Plan
+from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import MIN_WAVES, Target
 
 
@@ -97,18 +97,16 @@ def register_limit(registers: int, target: Target) -> tuple[tuple[str, int], ...
     return (("maxnreg", registers),) if target.backend == "cuda" else ()
 
 
-def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Plan:
+def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Schedule:
     """Return the plan with its launches linked, or a refusal if a grid is too large for the target."""
     for launch in launches:
         limit = target.max_programs(launch.num_warps)
         if launch.grid[0] > limit:
-            return Plan(
-                target.name,
-                f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}",
-            )
+            reason = f"{launch.kernel} needs {launch.grid[0]:,} programs, and {target.name} takes {limit:,}"
+            return Schedule(target.name, reason=reason)
     follows = [False, *(target.overlaps and launch._early for launch in launches[1:]), False]
     launches = [
         dataclasses.replace(launch, _link=Link(follows[index], leads=follows[index + 1]))
         for index, launch in enumerate(launches)
     ]
-    return Plan(target.name, None, tuple(launches), _buffers=buffers)
+    return Schedule(target.name, buffers, tuple(launches))

@@ -9,7 +9,7 @@ import torch
 
 from wavenorm._channels.functional import batch_norm, group_norm, instance_norm
 from wavenorm._errors import ArgumentError
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._quant.formats import CODES, MXFP4, MXFP8, Quant, fp8_dtype
 from wavenorm._quant.functional import quantize, rms_norm_quant
 from wavenorm._rows.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from wavenorm._activations import ACTIVATIONS
 from wavenorm._bench.cases import EPS, GROUPS, OPS, Case
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._quant.formats import CODES
 
 Contender = Callable[..., Any]

@@ -15,9 +15,9 @@ from wavenorm._errors import ArgumentError
 from wavenorm._gemm import op
 from wavenorm._gemm.planner import plan_gemm
 from wavenorm._gemm.problem import from_text
-from wavenorm._layout import spec_of
+from wavenorm._layout import dtype_name, spec_of
 from wavenorm._magnitudes import largest
-from wavenorm._plan import Plan, dtype_name
+from wavenorm._plan import Plan, as_plan
 from wavenorm._rewrite.backend import backend, rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
 from wavenorm._target import Target
@@ -112,7 +112,7 @@ class ProductCase:
 
         def record(tensors: list[Tensor], text: str, shape: list[int], tiling: list[int]) -> Tensor:
             specs = dict(zip(op.NAMES, map(spec_of, tensors), strict=False))
-            plans.append(plan_gemm(from_text(text), shape, specs, target))
+            plans.append(as_plan(plan_gemm(from_text(text), shape, specs, target)))
             return op.fused_gemm(tensors, text, shape, tiling)
 
         torch.compiler.reset()

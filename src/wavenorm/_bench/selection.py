@@ -8,7 +8,7 @@ from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.products import PRODUCTS, ProductCase
 from wavenorm._bench.suites import SUITES, cases_for
 from wavenorm._errors import ArgumentError
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._runtime.dispatch import KERNEL_DTYPES
 
 DTYPES = {dtype_name(dtype): dtype for dtype in KERNEL_DTYPES}

@@ -11,6 +11,7 @@ from wavenorm._checks import (
     check_activation,
     check_saved,
     check_tensor,
+    check_writable,
     group_count,
     output_dtype,
     output_format,
@@ -59,7 +60,8 @@ def resolve(options: Options, inputs: Inputs[Any], autocast: bool) -> ChannelNor
     if not frozen:
         if not options.shared:
             _check_size(kind, shape, groups)
-        _check_writable(inputs)
+        for name in RUNNING if inputs.running_mean is not None else ():
+            check_writable(name, getattr(inputs, name))
     return ChannelNorm(
         kind == "batch" or frozen,
         groups,
@@ -96,16 +98,6 @@ def check_constant(running_mean: object, running_var: object) -> None:
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled():
             name = "running_mean" if tensor is running_mean else "running_var"
             raise ArgumentError(f"{name} has no gradient, but it requires one; detach it")
-
-
-def _check_writable(inputs: Inputs[Any]) -> None:
-    for name in RUNNING:
-        if (tensor := getattr(inputs, name)) is not None:
-            (stride,) = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
-            if holds(stride == 0) and holds(tensor.shape[0] > 1):
-                raise ArgumentError(
-                    f"{name} is updated, so its elements may not share memory, but its stride is 0"
-                )
 
 
 def _check_size(kind: str, shape: tuple[int, ...], groups: int | None) -> None:

@@ -17,8 +17,8 @@ from wavenorm._kernels.channel_arguments import (
     ChannelSteps,
 )
 from wavenorm._layout import Spec
-from wavenorm._plan import Launch
 from wavenorm._planning import register_limit
+from wavenorm._schedule import Launch
 from wavenorm._target import Target
 
 

@@ -3,21 +3,17 @@
 With the whole batch's statistics in hand, applying and summing are those of a frozen norm.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from wavenorm._channels import planner, reference
 from wavenorm._channels.norm import ChannelNorm, Inputs, Request
-from wavenorm._layout import Signature, Spec, signatures
-from wavenorm._plan import Plan
 from wavenorm._routing import executables
-from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
-from wavenorm._target import Target, device_target
 
 Tensors = Mapping[str, Tensor]
 
@@ -28,23 +24,22 @@ def moments(input: Tensor, norm: ChannelNorm) -> tuple[Tensor, Tensor]:
     if count == 0:
         zeros = input.new_zeros(input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
         return zeros, zeros
-    found = _run(planner.plan_measure, measuring, None, {"input": input})
+    found = _run(planner.plan_measure, measuring, {"input": input})
     found = found or reference.statistics(Inputs(input, *[None] * 8), measuring)
-    return found["mean"][0], found["variance"][0] * (count - 1) if count > 1 else torch.zeros_like(
-        found["mean"][0]
-    )
+    mean = found["mean"][0]
+    return mean, found["variance"][0] * (count - 1) if count > 1 else torch.zeros_like(mean)
 
 
 def apply(inputs: Inputs[Tensor], norm: ChannelNorm) -> Tensors:
     """Return the output, `mean` and `rstd`, where the running statistics are the whole batch's."""
     frozen = _frozen(norm)
-    found = _run(_plan_apply, frozen, None, present(inputs._fields, inputs))
+    found = _run(planner.plan_forward, frozen, present(inputs._fields, inputs), True)
     return found or reference.channel_norm(inputs, frozen) | reference.statistics(inputs, frozen)
 
 
 def sums(saved: Tensors, norm: ChannelNorm, request: Request) -> Tensors:
     """Return the gradients that need no other rank, by input name. The request is not for the input's."""
-    found = _run(planner.plan_backward, _frozen(norm), request, saved)
+    found = _run(planner.plan_backward, _frozen(norm), saved, request)
     if found is None:
         return reference.gradients(saved, _frozen(norm), request)
     return {name: found[gradient] for name, gradient in request.gradients().items()}
@@ -55,7 +50,7 @@ def input_gradient(
 ) -> Tensor:
     """Return `rstd * (grad * weight - drift - x * stretch)`, for a request of that alone."""
     means = {"drift": drift[None], "stretch": stretch[None]}
-    found = _run(planner.plan_apply_backward, norm._replace(momentum=None), request, {**saved, **means})
+    found = _run(planner.plan_apply_backward, norm._replace(momentum=None), {**saved, **means}, request)
     if found is not None:
         return found["grad_input"]
     input = saved["input"].to(drift.dtype)
@@ -70,34 +65,16 @@ def _frozen(norm: ChannelNorm) -> ChannelNorm:
     return norm._replace(frozen=True, momentum=None)
 
 
-def _plan_apply(norm: ChannelNorm, specs: Mapping[str, Spec], _request: None, target: Target) -> Plan:
-    return planner.plan_forward(norm, specs, True, target)
-
-
 def _run(
-    plan: Callable[..., Plan], norm: ChannelNorm, request: Request | None, tensors: Tensors
+    plan: executables.Planner, norm: ChannelNorm, tensors: Tensors, *details: Request | bool
 ) -> dict[str, Tensor] | None:
     """Run a step's kernels, or return None if the reference must."""
     if dispatch.disabled():
         return None
     executable: Executable | str = "the ranks' steps take plain tensors, outside any tracer"
     if dispatch.direct(tensors.values()):
-        executable = _executable(plan, norm, request, tuple(tensors), *signatures(tensors.values()))
+        executable = executables.planned(plan, norm, tensors, *details)
     if isinstance(executable, str):
         dispatch.report_fallback(executable, tensors["input"].device.type)
         return None
     return executable.run(dict(tensors))
-
-
-@plan_cache
-def _executable(
-    plan: Callable[..., Plan],
-    norm: ChannelNorm,
-    request: Request | None,
-    names: tuple[str, ...],
-    *described: Signature,
-) -> Executable | str:
-    specs = executables.specs_by_name(names, described)
-    device = specs["input"].device
-    reason = executables.refusal(norm, specs.values(), device) or executables.memory_refusal(specs)
-    return reason or executables.ready(plan(norm, specs, request, device_target(device)))

@@ -10,18 +10,18 @@ from wavenorm._channels.tiles import fold, split_tiling, whole_tiling
 from wavenorm._channels.tuned import tuned
 from wavenorm._kernels.arguments import Operand
 from wavenorm._layout import Spec
-from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import Sum, finish, floats, partial, sum_launch, without
+from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import Target
 
 _MERGED_GRADIENTS = tuple(f"grad_{name}" for name in PARAMETERS if name != "input_bias")
 
 
-def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool, target: Target) -> Plan:
+def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool, target: Target) -> Schedule:
     """Plan the forward pass, which stores `mean` and `rstd` if `statistics` is set."""
     outputs = forward_outputs(norm, inputs, statistics)
     if inputs["input"].numel == 0:
-        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+        return Schedule(target.name, Buffers(inputs, outputs))
     updated = () if norm.momentum is None else RUNNING
     read = inputs if norm.frozen or updated else without(inputs, *RUNNING, "batches")
     work = _Pass(describe(norm, {**read, **outputs}), target, merges=not norm.frozen)
@@ -44,7 +44,7 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
     return work.finish(launches, Buffers(inputs, outputs, work.scratch, updated=updated))
 
 
-def plan_measure(norm: ChannelNorm, inputs: Mapping[str, Spec], _request: None, target: Target) -> Plan:
+def plan_measure(norm: ChannelNorm, inputs: Mapping[str, Spec], target: Target) -> Schedule:
     """Plan only the statistics of an input that is not empty: `mean` and the unbiased `variance`."""
     outputs = dict.fromkeys(("mean", "rstd", "variance"), statistic(norm, inputs["input"]))
     work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
@@ -61,11 +61,13 @@ def _measure(work: "_Pass") -> list[Launch]:
     ]
 
 
-def plan_backward(norm: ChannelNorm, inputs: Mapping[str, Spec], request: Request, target: Target) -> Plan:
+def plan_backward(
+    norm: ChannelNorm, inputs: Mapping[str, Spec], request: Request, target: Target
+) -> Schedule:
     """Plan the backward pass."""
     outputs = backward_outputs(norm, inputs, request)
     if inputs["input"].numel == 0 or not outputs:
-        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+        return Schedule(target.name, Buffers(inputs, outputs))
     applies = not norm.frozen and bool(outputs.keys() & {"grad_input", "grad_input_bias"})
     merged = [name for name in _MERGED_GRADIENTS if name in outputs]
     work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=applies or bool(merged))
@@ -98,11 +100,11 @@ def plan_backward(norm: ChannelNorm, inputs: Mapping[str, Spec], request: Reques
 
 def plan_apply_backward(
     norm: ChannelNorm, inputs: Mapping[str, Spec], request: Request, target: Target
-) -> Plan:
+) -> Schedule:
     """Plan only the input's gradient, from a `drift` and a `stretch` that are among the inputs."""
     outputs = backward_outputs(norm, inputs, request)
     if inputs["input"].numel == 0:
-        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+        return Schedule(target.name, Buffers(inputs, outputs))
     work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
     return work.finish([_apply_backward(work.grid, work.operands)], Buffers(inputs, outputs))
 
@@ -164,7 +166,7 @@ class _Pass:
         self.scratch[partial(name)] = floats(self._sums[name].values(samples), spec)
         return addressed(partial(name), channels, 1, (samples * channels if splits > 1 else 0,))
 
-    def finish(self, launches: list[Launch], buffers: Buffers) -> Plan:
+    def finish(self, launches: list[Launch], buffers: Buffers) -> Schedule:
         """Return the plan, with a last launch for any sums."""
         samples, target = self.grid.problem.samples.size, self.grid.target
         return finish(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from wavenorm._gemm.problem import Gemm
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._runtime.dispatch import KERNEL_DTYPES
 from wavenorm._target import Target
 

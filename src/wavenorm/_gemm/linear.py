@@ -14,10 +14,10 @@ from wavenorm._gemm.formula import Formula, Step
 from wavenorm._gemm.planner import plan_gemm
 from wavenorm._gemm.problem import Gemm, Source, Term, allows_tf32
 from wavenorm._layout import Spec, dense
-from wavenorm._plan import Plan
 from wavenorm._quant.quantized import Quantized
 from wavenorm._routing.call import call, register
 from wavenorm._routing.family import Family, Specs, present
+from wavenorm._schedule import Schedule
 from wavenorm._target import Target
 
 _CODES = (torch.int8, *FP8)
@@ -168,7 +168,7 @@ def _outputs(resolved: Linear, specs: Specs, _statistics: bool) -> dict[str, Spe
     return {"output": dense(_shape(specs), resolved.out_dtype, specs["input"].device)}
 
 
-def _plan(resolved: Linear, specs: Specs, _statistics: bool, target: Target) -> Plan:
+def _plan(resolved: Linear, specs: Specs, _statistics: bool, target: Target) -> Schedule:
     if (scale := specs.get("weight_scale")) is not None and scale.numel == 1:
         specs = {**specs, "weight_scale": scale._replace(shape=(), strides=())}
     return plan_gemm(_gemm(resolved, specs), _shape(specs), specs, target)

@@ -25,10 +25,10 @@ def _executable(
     device = inputs["input"].device
     if (reason := dispatch.unsupported_device(device.type)) is not None:
         return reason
-    plan = plan_gemm(
+    schedule = plan_gemm(
         from_text(text), shape, inputs, device_target(device), Tiling(*tiling) if tiling else None
     )
-    return plan.reason or Executable(plan)
+    return schedule.reason or Executable(schedule)
 
 
 def _run(tensors: list[torch.Tensor], text: str, shape: Sequence[int], tiling: Sequence[int]) -> torch.Tensor:

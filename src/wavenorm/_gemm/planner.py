@@ -12,8 +12,8 @@ from wavenorm._gemm.tiles import SKINNY, Tiling, tilings
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.gemm_arguments import GemmTensors, GemmTile, Generated, Matrix, Vector, Walk
 from wavenorm._layout import VECTOR_BYTES, Spec, dense
-from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import finish
+from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import MIN_WAVES, Target
 
 _TRITON_NAMES = {
@@ -33,11 +33,11 @@ _MAX_SHORT_OFFSET = 2**30
 
 def plan_gemm(
     gemm: Gemm, shape: Sequence[int], inputs: Mapping[str, Spec], target: Target, tiling: Tiling | None = None
-) -> Plan:
+) -> Schedule:
     """Plan a product, whose tensors are in `inputs` in order. The first is named "input"."""
     specs, device = list(inputs.values()), inputs["input"].device
     if (reason := capability.refusal(gemm, [each.dtype for each in specs], target)) is not None:
-        return Plan(target.name, reason)
+        return Schedule(target.name, reason=reason)
     outputs = {"output": dense(shape, gemm.out_dtype, device)}
     batches, rows, columns = gemm.sizes(shape)
     if math.prod(shape) == 0:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from wavenorm._gemm.formula import Formula, Step
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._runtime.dispatch import runs_while_compiling
 
 _T = TypeVar("_T")

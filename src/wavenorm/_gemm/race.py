@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import math
 import time
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from wavenorm._gemm.problem import Gemm, to_text
 from wavenorm._gemm.tiles import Tiling, tilings
 from wavenorm._layout import Spec
 from wavenorm._target import device_target
+from wavenorm._version import __version__
 
 # No further tiling is compiled after this many seconds.
 _PATIENCE = 6.0
@@ -39,7 +39,7 @@ def outcome(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], epilogue: b
     device = specs[0].device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
     options = tilings(gemm, shape, specs, device_target(device))
-    versions = importlib.import_module("wavenorm").__version__, torch.__version__, triton.__version__
+    versions = __version__, torch.__version__, triton.__version__
     described = to_text(gemm), tuple(shape), [each[:3] for each in specs], epilogue, options, versions
     key = f"gemm:{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"
     match _store.load(name).get(key):

@@ -8,7 +8,7 @@ import torch
 
 from wavenorm._checks import is_integer, real
 from wavenorm._errors import ArgumentError
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._target import device_target, named_target
 
 

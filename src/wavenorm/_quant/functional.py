@@ -11,10 +11,11 @@ from wavenorm._quant.family import QUANT
 from wavenorm._quant.formats import Quant, unpack
 from wavenorm._quant.quantized import Quantized
 from wavenorm._routing.call import call
+from wavenorm._rows.checks import Options
 from wavenorm._rows.functional import hashable
 
 # The row options of a call that has no norm.
-NO_NORM = (False, None, 0.0, None, 1, False, 0.0, None, False, "silu", None, None, None)
+NO_NORM = tuple(Options(centred=False, normalized_shape=None, eps=0.0))
 
 
 def layer_norm_quant(

@@ -11,7 +11,6 @@ from wavenorm._axes import UNIT
 from wavenorm._integers import ceil_div, pow2
 from wavenorm._kernels.arguments import Codec, Limits, Operand
 from wavenorm._layout import Spec, dense
-from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import Shape, finish, without
 from wavenorm._quant.buffers import forward_outputs, group_count, values_shape
 from wavenorm._quant.formats import CODES, POWER_OF_TWO, TILED, Format
@@ -22,6 +21,7 @@ from wavenorm._rows.norm import Inputs, RowNorm
 from wavenorm._rows.problem import RowProblem, describe, statistics_shape
 from wavenorm._rows.tiles.forward import forward_tiling, split_tiling
 from wavenorm._rows.tiles.shapes import Tiling
+from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import Target
 
 # The widest group that a block of every tile can hold.
@@ -29,21 +29,20 @@ _MAX_GROUP = 2048
 _BETWEEN = "unquantized"
 
 
-def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, target: Target) -> Plan:
+def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, target: Target) -> Schedule:
     """Plan a quantizing call. Results that are among the inputs are the caller's buffers."""
     (norm, format), shape = halves(both), inputs["input"].shape
     wanted = forward_outputs(both, inputs)
     outputs, given = without(wanted, *inputs), tuple(name for name in RESULTS if name in inputs)
     tensors = {**inputs, **outputs}
     if 0 in values_shape(shape, inputs["expert_ids"].shape if "expert_ids" in inputs else None):
-        return Plan(
-            target.name, _buffers=Buffers(inputs, outputs, filled=_empty_scales(format, tensors["scale"]))
-        )
+        return Schedule(target.name, Buffers(inputs, outputs, filled=_empty_scales(format, tensors["scale"])))
     # A group that covers the row is the row.
     size = None if (format.group_size or shape[-1]) >= shape[-1] else format.group_size
     if size is not None and not (1 < size == pow2(size) <= _MAX_GROUP):
-        return Plan(
-            target.name, f"the kernels take groups of a power of two from 2 to {_MAX_GROUP}, not of {size}"
+        return Schedule(
+            target.name,
+            reason=f"the kernels take groups of a power of two from 2 to {_MAX_GROUP}, not of {size}",
         )
 
     filled, row_count = {}, math.prod(wanted["data"].shape[:-1])
@@ -79,9 +78,9 @@ def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, targe
     launches = [_renamed(each, "output") for each in first.launches] + [
         _renamed(each, "input") for each in launches
     ]
-    scratch = {**first._buffers.scratch, **scratch, _BETWEEN: between}
-    buffers = Buffers(inputs, outputs, scratch, first._buffers.copies, given, filled)
-    return finish(target, launches, buffers) if first.applicable else first
+    scratch = {**first.buffers.scratch, **scratch, _BETWEEN: between}
+    buffers = Buffers(inputs, outputs, scratch, first.buffers.copies, given, filled)
+    return finish(target, launches, buffers) if first.reason is None else first
 
 
 def _empty_scales(format: Format, scale: Spec) -> dict[str, float]:

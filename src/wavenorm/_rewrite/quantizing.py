@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._quant.formats import CODES, Quant
 from wavenorm._rewrite.calls import (
     fixed,

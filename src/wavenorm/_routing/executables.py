@@ -1,16 +1,20 @@
 """Plans for the present device, made once for each set of shapes and kept ready to run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from wavenorm._layout import Signature, Spec
-from wavenorm._plan import Plan
+from wavenorm._layout import Signature, Spec, signatures
 from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import Family, Norm, Request, Specs, TrainableFamily, present
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.launch import Executable
+from wavenorm._schedule import Schedule
 from wavenorm._target import device_target
+
+# Takes a norm, its tensors by name, any details, and a target.
+Planner = Callable[..., Schedule]
 
 NO_BACKWARD = "it needs gradients, and its kernel has no backward pass"
 _INTEGERS = (torch.int32, torch.int64)
@@ -37,42 +41,47 @@ def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: t
 
 
 @plan_cache
-def forward(family: Family, norm: Norm, statistics: bool, *signatures: Signature) -> Executable | str:
+def forward(family: Family, norm: Norm, statistics: bool, *described: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
-    inputs = specs_by_name(family.inputs._fields, signatures)
-    return _checked_refusal(family, norm, inputs) or ready(
-        family.plan_forward(norm, inputs, statistics, device_target(inputs["input"].device))
-    )
+    inputs = _specs(family.inputs._fields, described)
+    family.check_against(norm, inputs)
+    return _ready(family.plan_forward, norm, inputs, statistics)
 
 
 @plan_cache
 def backward(
-    family: TrainableFamily, norm: Norm, request: Request, *signatures: Signature
+    family: TrainableFamily, norm: Norm, request: Request, *described: Signature
 ) -> Executable | str:
     """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
-    inputs = specs_by_name(family.backward_inputs, signatures)
-    return _checked_refusal(family, norm, inputs) or ready(
-        family.plan_backward(norm, inputs, request, device_target(inputs["input"].device))
-    )
-
-
-def specs_by_name(names: Sequence[str], signatures: Sequence[Signature]) -> dict[str, Spec]:
-    """Describe the tensors that are present."""
-    return {name: Spec(*fields) for name, fields in present(names, signatures).items()}
-
-
-def _checked_refusal(family: Family, norm: Norm, inputs: Specs) -> str | None:
+    inputs = _specs(family.backward_inputs, described)
     family.check_against(norm, inputs)
-    # Such a call goes on to the op, for which the dispatcher writes any lazy values out.
-    return refusal(norm, inputs.values(), inputs["input"].device) or memory_refusal(inputs)
+    return _ready(family.plan_backward, norm, inputs, request)
 
 
-def memory_refusal(specs: Specs) -> str | None:
-    """Return why raw pointers would not give these tensors' values, or None."""
-    lazy = any(spec.lazy and spec.numel for spec in specs.values())
-    return "a tensor's values are not in its memory" if lazy else None
+def planned(
+    planner: Planner, norm: Norm, tensors: Mapping[str, torch.Tensor], *details: Any
+) -> Executable | str:
+    """Return any other pass for plain tensors that are already checked, or why there is none."""
+    return _planned(planner, norm, details, tuple(tensors), *signatures(tensors.values()))
 
 
-def ready(plan: Plan) -> Executable | str:
-    """Return a plan ready to run, or its refusal."""
-    return plan.reason or Executable(plan)
+@plan_cache
+def _planned(
+    planner: Planner, norm: Norm, details: tuple[Any, ...], names: tuple[str, ...], *described: Signature
+) -> Executable | str:
+    return _ready(planner, norm, _specs(names, described), *details)
+
+
+def _specs(names: Sequence[str], described: Sequence[Signature]) -> dict[str, Spec]:
+    return {name: Spec(*fields) for name, fields in present(names, described).items()}
+
+
+def _ready(planner: Planner, norm: Norm, inputs: Specs, *details: Any) -> Executable | str:
+    device = inputs["input"].device
+    if (reason := refusal(norm, inputs.values(), device)) is not None:
+        return reason
+    if any(spec.lazy and spec.numel for spec in inputs.values()):
+        # A norm's call goes on to its op, for which the dispatcher writes such values out.
+        return "a tensor's values are not in its memory"
+    schedule = planner(norm, inputs, *details, device_target(device))
+    return schedule.reason or Executable(schedule)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import torch
 
 from wavenorm._layout import Spec
-from wavenorm._plan import Plan
+from wavenorm._schedule import Schedule
 from wavenorm._target import Target
 
 # Instances of the four NamedTuples that each family defines.
@@ -47,7 +47,7 @@ class Family:
     # The caller's result, from the inputs and outputs.
     result: Callable[[Named], Any]
     forward_outputs: Callable[[Norm, Specs, bool], dict[str, Spec]]
-    plan_forward: Callable[[Norm, Specs, bool, Target], Plan]
+    plan_forward: Callable[[Norm, Specs, bool, Target], Schedule]
     # The caller's results in plain PyTorch.
     reference: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
 
@@ -77,7 +77,7 @@ class TrainableFamily(Family):
     # From the inputs, outputs and flags: (what to keep, the rest of the request, results with no gradient).
     keep: Callable[[Named, Norm, Sequence[bool]], tuple[tuple[Any, ...], tuple[Any, ...], list[Any]]]
     backward_outputs: Callable[[Norm, Specs, Request], dict[str, Spec]]
-    plan_backward: Callable[[Norm, Specs, Request, Target], Plan]
+    plan_backward: Callable[[Norm, Specs, Request, Target], Schedule]
     # In plain PyTorch: the op's other results, and the gradients by input name.
     statistics: Callable[[Inputs, Norm], dict[str, torch.Tensor]]
     gradients: Callable[[Named, Norm, Request], dict[str, torch.Tensor]]

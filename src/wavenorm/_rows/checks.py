@@ -31,15 +31,15 @@ class Options(NamedTuple):
     centred: bool
     normalized_shape: Any
     eps: Any
-    dim: Any
-    num_groups: Any
-    round_before_weight: Any
-    weight_offset: Any
-    activation: Any
-    gate_first: Any
-    gate_activation: Any
-    out_dtype: Any
-    memory_format: Any
+    dim: Any = None
+    num_groups: Any = 1
+    round_before_weight: Any = False
+    weight_offset: Any = 0.0
+    activation: Any = None
+    gate_first: Any = False
+    gate_activation: Any = "silu"
+    out_dtype: Any = None
+    memory_format: Any = None
     residual_dtype: Any = None
 
 

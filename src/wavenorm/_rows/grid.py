@@ -8,9 +8,10 @@ import torch
 from wavenorm._axes import UNIT, flat_index, needs_long_offsets
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Axes, Operand, Space, Steps, Tile
-from wavenorm._plan import Launch, dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._rows.problem import SMALL, RowProblem
 from wavenorm._rows.tiles.shapes import Tiling
+from wavenorm._schedule import Launch
 from wavenorm._target import Target
 
 

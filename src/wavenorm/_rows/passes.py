@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from wavenorm._checks import check_saved, check_tensor
+from wavenorm._checks import check_saved, check_tensor, check_writable
 from wavenorm._errors import ArgumentError
-from wavenorm._layout import Signature, Spec, signatures, spec_of
-from wavenorm._plan import Plan
+from wavenorm._layout import Spec, spec_of
 from wavenorm._routing import executables
-from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import present
 from wavenorm._rows import buffers, checks, planner, reference
 from wavenorm._rows.functional import hashable
@@ -22,7 +20,8 @@ from wavenorm._rows.problem import STATISTICS
 from wavenorm._runtime import dispatch
 from wavenorm._runtime.into import check_apart
 from wavenorm._runtime.launch import Executable
-from wavenorm._target import Target, device_target
+from wavenorm._schedule import Schedule
+from wavenorm._target import Target
 
 Shape = int | Sequence[int]
 
@@ -136,10 +135,8 @@ def describe(
             raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
         check_tensor(name, tensor, tensors["input"].device)
 
-    options = checks.Options(
-        centred, hashable(arguments["normalized_shape"]), arguments.get("eps", 0.0), arguments["dim"],
-        1, False, 0.0, None, False, "silu", None, None,
-    )  # fmt: skip
+    shape = hashable(arguments["normalized_shape"])
+    options = checks.Options(centred, shape, arguments.get("eps", 0.0), arguments["dim"])
     norm = checks.resolve(options, _inputs(tensors), autocast=False)
     specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
     checks.check_against(norm, specs)
@@ -148,8 +145,7 @@ def describe(
         if name not in results:
             raise ArgumentError(f"out has a tensor for {name}, which this call does not compute")
         check_saved(name, spec_of(buffer), results[name].shape, results[name].device)
-        if any(stride == 0 and size > 1 for size, stride in zip(buffer.shape, buffer.stride(), strict=True)):
-            raise ArgumentError(f"{name} is written, so its elements may not share memory, but a stride is 0")
+        check_writable(name, buffer)
     for name, tensor in (tensors | given).items():
         # The kernels take these as so much dense memory.
         dense = name in STATISTICS or name in ("grad_weight", "grad_bias")
@@ -161,7 +157,7 @@ def describe(
     return kind, norm, tensors | given
 
 
-def plan_pass(kind: type, norm: RowNorm, specs: Mapping[str, Spec], target: Target) -> Plan:
+def plan_pass(norm: RowNorm, specs: Mapping[str, Spec], kind: type, target: Target) -> Schedule:
     """Plan a pass. Any buffers among the tensors become its outputs, as they are."""
     given = {name: specs[name] for name in _NAMES[kind].values() if name in specs}
     inputs = {name: spec for name, spec in specs.items() if name not in given}
@@ -181,7 +177,7 @@ def _run(kind: type, norm: RowNorm, tensors: dict[str, Tensor]) -> Any:
         check_apart(tensors, tuple(given))
     executable: Executable | str = dispatch.DISABLED
     if not dispatch.disabled():
-        executable = _executable(kind, norm, tuple(tensors), *signatures(tensors.values()))
+        executable = executables.planned(plan_pass, norm, tensors, kind)
     with torch.no_grad():
         if isinstance(executable, str):
             if not dispatch.disabled():
@@ -191,14 +187,6 @@ def _run(kind: type, norm: RowNorm, tensors: dict[str, Tensor]) -> Any:
         else:
             found = executable.run_into(tensors, {})
     return kind(**{field: found.get(name) for field, name in names.items()})
-
-
-@plan_cache
-def _executable(kind: type, norm: RowNorm, names: tuple[str, ...], *described: Signature) -> Executable | str:
-    specs = executables.specs_by_name(names, described)
-    device = specs["input"].device
-    reason = executables.refusal(norm, specs.values(), device) or executables.memory_refusal(specs)
-    return reason or executables.ready(plan_pass(kind, norm, specs, device_target(device)))
 
 
 def _reference(kind: type, norm: RowNorm, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,6 @@ from typing import Any
 from wavenorm._integers import pow2
 from wavenorm._kernels.arguments import BackwardTensors, ForwardTensors, Operand
 from wavenorm._layout import Spec
-from wavenorm._plan import Buffers, Launch, Plan
 from wavenorm._planning import Sum, fill, finish, floats, partial, sum_launch, without
 from wavenorm._rows.buffers import backward_outputs, forward_outputs, parameter_copies
 from wavenorm._rows.grid import Grid
@@ -16,6 +15,7 @@ from wavenorm._rows.problem import PARAMETER_GRADIENTS, describe
 from wavenorm._rows.tiles.backward import backward_tiling
 from wavenorm._rows.tiles.forward import forward_tiling
 from wavenorm._rows.tiles.tuned import tuned
+from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import Target
 
 # One program loops over this many tiles in the time that a launch to sum partial gradients takes.
@@ -29,7 +29,7 @@ def plan_forward(
     target: Target,
     keep_sum: bool = True,
     layouts: Mapping[str, Spec] | None = None,
-) -> Plan:
+) -> Schedule:
     """Plan the forward pass, which stores `mean` and `rstd` if `statistics` is set.
 
     An "output" or "sum" among the inputs is the caller's buffer for that result. `layouts` describes any
@@ -39,7 +39,7 @@ def plan_forward(
     unwanted = given if keep_sum else (*given, "sum")
     outputs = without(forward_outputs(norm, inputs, statistics), *unwanted) | dict(layouts or {})
     if inputs["input"].numel == 0:
-        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+        return Schedule(target.name, Buffers(inputs, outputs))
     copies = parameter_copies(norm, inputs)
     # Partial moments follow the statistics' layout, whether or not those are stored.
     problem = describe(
@@ -110,11 +110,11 @@ def plan_backward(
     request: Request,
     target: Target,
     layouts: Mapping[str, Spec] | None = None,
-) -> Plan:
+) -> Schedule:
     """Plan the backward pass."""
     outputs = backward_outputs(norm, inputs, request) | dict(layouts or {})
     if inputs["input"].numel == 0 or not outputs:
-        return Plan(target.name, _buffers=Buffers(inputs, outputs))
+        return Schedule(target.name, Buffers(inputs, outputs))
     # Shifts matter only as part of a value that backward repeats.
     read = (
         dict(inputs) if request.bends or "grad_mod_scale" in outputs else without(inputs, "bias", "mod_shift")

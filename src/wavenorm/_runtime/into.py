@@ -1,4 +1,4 @@
-"""Runs a plan on the caller's outputs and workspace, and allocates nothing."""
+"""Checks the caller's outputs and workspace, before a pass is run into them."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,17 +7,16 @@ import torch
 
 from wavenorm._errors import ArgumentError
 from wavenorm._layout import VECTOR_BYTES, Spec
-from wavenorm._plan import Plan
 from wavenorm._runtime import dispatch
-from wavenorm._runtime.launch import Executable
+from wavenorm._schedule import Buffers, Schedule
 from wavenorm._target import device_target
 
 
-def execute(plan: Plan, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None) -> None:
-    """Check everything that the launches rely on, and then launch."""
-    if plan.reason is not None:
-        raise ArgumentError(f"the plan is not applicable: {plan.reason}")
-    buffers = plan._buffers
+def check(
+    schedule: Schedule, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None
+) -> tuple[torch.device, dict[str, torch.Tensor]]:
+    """Check everything that the launches rely on. Return their device, and their temporary tensors."""
+    buffers = schedule.buffers
     specs = {**buffers.inputs, **buffers.outputs}
     if tensors.keys() != specs.keys():
         raise ArgumentError(f"tensors must have the names {sorted(specs)}, but has {sorted(tensors)}")
@@ -27,20 +26,18 @@ def execute(plan: Plan, tensors: Mapping[str, torch.Tensor], workspace: torch.Te
     if (reason := dispatch.unsupported_device(device.type)) is not None:
         raise ArgumentError(reason)
     # The interpreter can run any target's launches.
-    if device.type != "cpu" and device_target(device).name != plan.target:
-        raise ArgumentError(f"the plan is for {plan.target}, but {device} is {device_target(device).name}")
+    if device.type != "cpu" and device_target(device).name != schedule.target:
+        raise ArgumentError(
+            f"the plan is for {schedule.target}, but {device} is {device_target(device).name}"
+        )
     for name, spec in specs.items():
         _check_layout(name, tensors[name], spec, device)
-    scratch = _carve(plan, workspace, device)
+    scratch = _carve(buffers, workspace, device)
     written = (*buffers.outputs, *buffers.updated)
     check_apart(
         {**tensors, **({"workspace": workspace} if scratch and workspace is not None else {})}, written
     )
-
-    if device not in plan._executables:
-        plan._executables[device] = Executable(plan, device)
-    with torch.no_grad():
-        plan._executables[device].run_into(dict(tensors), scratch)
+    return device, scratch
 
 
 def check_apart(tensors: Mapping[str, torch.Tensor], written: tuple[str, ...]) -> None:
@@ -74,9 +71,9 @@ def _check_layout(name: str, tensor: torch.Tensor, spec: Spec, device: torch.dev
         )
 
 
-def _carve(plan: Plan, workspace: torch.Tensor | None, device: torch.device) -> dict[str, torch.Tensor]:
-    """Return the plan's temporary tensors as views of the workspace."""
-    if (needed := plan.workspace_bytes) == 0:
+def _carve(buffers: Buffers, workspace: torch.Tensor | None, device: torch.device) -> dict[str, torch.Tensor]:
+    """Return the temporary tensors as views of the workspace."""
+    if (needed := buffers.workspace_bytes) == 0:
         return {}
     if (
         workspace is None
@@ -89,7 +86,7 @@ def _carve(plan: Plan, workspace: torch.Tensor | None, device: torch.device) -> 
             f" aligned to {VECTOR_BYTES} bytes"
         )
     views, start = {}, 0
-    for name, spec in plan._buffers.temporaries.items():
+    for name, spec in buffers.temporaries.items():
         views[name] = (
             workspace[start : start + spec.nbytes].view(spec.dtype).as_strided(spec.shape, spec.strides)
         )

@@ -10,7 +10,7 @@ from typing import Any
 from wavenorm._kernels.arguments import Codec, Link, Steps, Tile
 from wavenorm._kernels.channel_arguments import ChannelSteps
 from wavenorm._kernels.gemm_arguments import GemmTile, Generated
-from wavenorm._plan import Launch
+from wavenorm._schedule import Launch
 
 
 @functools.cache

@@ -13,9 +13,9 @@ import torch
 from torch import _C
 
 from wavenorm._layout import Spec
-from wavenorm._plan import Launch, Plan
 from wavenorm._runtime import direct
 from wavenorm._runtime.kernels import compile_options, kernel_arguments, load_kernel
+from wavenorm._schedule import Launch, Schedule
 
 # Tensors by name. One that the plan does not use may be None.
 Tensors = dict[str, Any]
@@ -65,18 +65,18 @@ def _allocator(spec: Spec, zeroed: bool) -> Callable[[], torch.Tensor]:
 class Executable:
     """A plan, ready to run on tensors that match its inputs."""
 
-    def __init__(self, plan: Plan, device: torch.device | None = None) -> None:
+    def __init__(self, schedule: Schedule, device: torch.device | None = None) -> None:
         """With a `device`, which need not be the plan's, only `run_into` may be used."""
-        buffers = plan._buffers
+        buffers = schedule.buffers
         self._copies = tuple((name, _allocator(spec, zeroed=False)) for name, spec in buffers.copies.items())
         # With no input to launch on, any output that has elements is an empty sum.
         self._allocations = tuple(
-            (name, _allocator(spec, zeroed=not plan.launches))
+            (name, _allocator(spec, zeroed=not schedule.launches))
             for name, spec in {**buffers.outputs, **buffers.scratch}.items()
         )
         self._updated = buffers.updated
         self._filled = tuple(buffers.filled.items())
-        self._launchers = tuple(map(_Launcher, plan.launches))
+        self._launchers = tuple(map(_Launcher, schedule.launches))
         self._device = (device or buffers.inputs["input"].device).index
 
     def run(self, tensors: Tensors) -> Tensors:

@@ -8,8 +8,7 @@ import torch
 
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.products import ProductCase
-from wavenorm._explain import plan
-from wavenorm._plan import Plan
+from wavenorm._plan import Plan, plan
 from wavenorm._quant.formats import Quant
 from wavenorm._target import Target
 

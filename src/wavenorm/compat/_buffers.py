@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavenorm._checks import check_tensor
+from wavenorm._checks import check_tensor, check_writable
 from wavenorm._errors import ArgumentError
 from wavenorm._integers import ceil_div
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._quant.buffers import group_count, padded
 from wavenorm._quant.formats import CODES
 from wavenorm._routing.call import call
@@ -133,8 +133,7 @@ def _check(name: str, buffer: Tensor, shapes: Sequence[tuple[int, ...]], device:
         raise ArgumentError(
             f"{name} must have shape {shapes[0]} on {device}, but has {shape} on {buffer.device}"
         )
-    if any(stride == 0 and size > 1 for size, stride in zip(shape, buffer.stride(), strict=True)):
-        raise ArgumentError(f"{name} is written, so its elements may not share memory, but a stride is 0")
+    check_writable(name, buffer)
 
 
 def _viewed(name: str, buffer: Tensor, shape: tuple[int, ...], dense: bool = False) -> Tensor:

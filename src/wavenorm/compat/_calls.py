@@ -11,6 +11,7 @@ from wavenorm._quant.buffers import values_shape
 from wavenorm._quant.family import QUANT
 from wavenorm._quant.functional import NO_NORM
 from wavenorm._routing.call import call
+from wavenorm._rows.checks import Options
 from wavenorm._rows.family import ROWS
 from wavenorm.compat._buffers import add_norm_into, as_codes, as_scales, check_type, like_input
 
@@ -32,9 +33,16 @@ class Norm(NamedTuple):
 
     def options(self, input: Tensor, out_dtype: torch.dtype | None, total: Tensor | None) -> tuple[Any, ...]:
         """Return its options, for an output of that dtype and a sum like `total`."""
-        dtypes = out_dtype, None, None if total is None else total.dtype
-        steps = None, 1, bool(self.rounded), float(self.gemma), None, False, "silu"
-        return self.centred, input.shape[-1:], self.eps, *steps, *dtypes
+        options = Options(
+            self.centred,
+            input.shape[-1:],
+            self.eps,
+            round_before_weight=bool(self.rounded),
+            weight_offset=float(self.gemma),
+            out_dtype=out_dtype,
+            residual_dtype=None if total is None else total.dtype,
+        )
+        return tuple(options)
 
 
 def norm(input: Tensor, steps: Norm) -> Tensor:
@@ -97,18 +105,9 @@ def quantize(
 
     inputs = (input, *[None] * 8) if steps is None else steps.inputs(input, added)
     options = NO_NORM if steps is None else steps.options(input, getattr(unquantized, "dtype", None), total)
-    format = (
-        steps is not None,
-        code,
-        group_size or None,
-        scale_dtype,
-        layout,
-        None,
-        None,
-        None,
-        True,
-        unquantized is not None,
-    )
+    format: tuple[Any, ...] = steps is not None, code, group_size or None, scale_dtype, layout
+    # No static scale, limit or qmax of its own. The sum is kept, and the output if it has a buffer.
+    format += None, None, None, True, unquantized is not None
     call(
         QUANT,
         (*inputs, smooth and smooth[1], None, expert_ids, data, scale, total, unquantized),

@@ -3,7 +3,7 @@
 import dataclasses
 
 from wavenorm._integers import pow2
-from wavenorm._plan import dtype_name
+from wavenorm._layout import dtype_name
 from wavenorm._rows.problem import STATISTICS, RowProblem
 from wavenorm._rows.tiles.shapes import Tiling
 from wavenorm._target import MAX_BLOCK_THREADS, Target

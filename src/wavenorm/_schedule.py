@@ -1,0 +1,81 @@
+"""What every planner returns: buffers and launches, or a refusal."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from wavenorm._kernels.arguments import Link
+from wavenorm._layout import Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One kernel launch.
+
+    Attributes:
+        kernel: The kernel's name.
+        grid: Programs along each axis.
+        num_warps: Waves in a program.
+        tile: The (rows, columns) that a program holds at once.
+    """
+
+    kernel: str
+    grid: tuple[int, ...]
+    num_warps: int
+    tile: tuple[int, int]
+    # The kernel's first argument, whose operands name their tensors, and then all the others.
+    _operands: tuple[Any, ...] = dataclasses.field(repr=False)
+    _arguments: tuple[Any, ...] = dataclasses.field(repr=False)
+    # Further options for Triton's compiler.
+    _options: tuple[tuple[str, Any], ...] = dataclasses.field(default=(), repr=False)
+    # Whether it may start before the previous launch ends.
+    _early: bool = dataclasses.field(default=True, repr=False)
+    # Which of its neighbours it does overlap on its target.
+    _link: Link = dataclasses.field(default=Link(), repr=False)
+
+    @property
+    def _all_arguments(self) -> tuple[Any, ...]:
+        return (self._operands, *self._arguments, self._link)
+
+    def __str__(self) -> str:
+        grid = " x ".join(map(str, self.grid))
+        return f"{self.kernel}: grid {grid}, {self.num_warps} warps, tile {self.tile[0]} x {self.tile[1]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffers:
+    """The tensors of a pass, by name."""
+
+    inputs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    outputs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    scratch: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    # Inputs that the kernels read from a copy with other strides.
+    copies: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    # Inputs that the kernels write to.
+    updated: tuple[str, ...] = ()
+    # Results of which the kernels write only a part, and the value that the rest gets.
+    filled: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def temporaries(self) -> dict[str, Spec]:
+        """The tensors that make up the workspace."""
+        return {**self.copies, **self.scratch}
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The room that those take together."""
+        return sum(spec.aligned_nbytes for spec in self.temporaries.values())
+
+    def spec(self, name: str) -> Spec:
+        """Describe a tensor as the kernels see it."""
+        return {**self.inputs, **self.copies, **self.outputs, **self.scratch}[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """One pass on a target, or the `reason` why no kernel covers it."""
+
+    target: str
+    buffers: Buffers = dataclasses.field(default_factory=Buffers)
+    launches: tuple[Launch, ...] = ()
+    reason: str | None = None
