@@ -8,17 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from wavenorm._activations import ACTIVATIONS
+
 _STATISTIC = "input dim keepdim dtype"
 _RUNNING = "input running_mean running_var weight bias training momentum eps"
 _CONVOLUTION = "input weight bias stride padding dilation groups"
 # Each known call's parameters, in order. One that ends in "*" takes all further arguments.
 _PARAMETERS = {
+    # Activations with other parameters have their own lines below.
+    **dict.fromkeys((*ACTIVATIONS, "hardswish", "mish", "selu"), "input inplace"),
     **dict.fromkeys(("mul", "div", "add", "sub", "matmul", "mm", "bmm", "type_as"), "input other"),
     **dict.fromkeys(("maximum", "minimum", "expand_as"), "input other"),
     **dict.fromkeys(("neg", "exp", "t"), "input"),
     **dict.fromkeys(("square", "sqrt", "rsqrt", "reciprocal", "abs", "round", "sigmoid", "tanh"), "input"),
     **dict.fromkeys(("float", "half", "bfloat16", "double"), "input"),
-    **dict.fromkeys(("relu", "relu6", "silu", "hardswish", "mish", "selu"), "input inplace"),
     **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"), "input sizes*"),
     **dict.fromkeys(("view_as", "reshape_as", "permute", "transpose", "movedim", "expand"), "input sizes*"),
     **dict.fromkeys(("mean", "sum", "amax", "max"), _STATISTIC),
@@ -249,4 +252,4 @@ def activation(node: Any) -> str | None:
         return "relu6" if (call.get("min_val"), call.get("max_val")) == (0, 6) else None
     if call.name == "leaky_relu":
         return call.name if fixed(call.get("negative_slope", 0.01)) == 0.01 else None
-    return call.name if call.name in ("relu", "relu6", "silu", "sigmoid") else None
+    return call.name if call.name in ACTIVATIONS else None
