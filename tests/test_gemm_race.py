@@ -142,7 +142,20 @@ def test_a_damaged_file_is_ignored_with_a_warning_and_set_aside(content, folder)
         assert _store.load(NAME) == {}
     _store.save(NAME, "a", 1)
     assert _store.load(NAME) == {"a": 1}
-    assert (folder / "some-gpu.damaged").read_bytes() == content
+    _store.path_for(NAME).write_bytes(b"again")
+    _store.save(NAME, "a", 1)
+    assert [each.read_bytes() for each in sorted(folder.glob("*.damaged*"))] == [content, b"again"]
+
+
+def test_a_user_without_a_home_costs_only_a_warning(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "WAVENORM_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr(_store, "_unsaved", {})
+    assert _store.load(NAME) == {}
+    with pytest.warns(StoreWarning, match="cannot add"):
+        assert not _store.save(NAME, "a", 1)
+    assert _store.load(NAME) == {"a": 1}
 
 
 @pytest.mark.parametrize(

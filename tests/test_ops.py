@@ -84,6 +84,8 @@ def test_no_rows_give_a_zero_weight_gradient():
         (lambda _: {"out": Gradients(randn(3, 9))}, r"grad_input must be \(3, 8\)"),
         (lambda _: {"out": Gradients(bias=randn(8))}, "does not compute"),
         (lambda _: {"out": Gradients(randn(1, 8).expand(3, 8))}, "a stride is 0"),
+        (lambda _: {"out": Gradients(randn(10).as_strided((3, 8), (1, 1)))}, "its axes may not overlap"),
+        (lambda _: {"normalized_shape": {8}}, "normalized_shape must"),
         (lambda given: {"out": Gradients(given["grad_output"])}, "may not share memory"),
     ],
 )
@@ -126,6 +128,33 @@ def test_a_plan_from_meta_tensors_runs_on_real_ones(request):
     torch.testing.assert_close(outputs["output"], expected, rtol=0, atol=1e-3)
 
 
+def test_after_an_add_the_backward_plan_reads_the_sum():
+    given = {"input": leaf(5, 64), "residual": leaf(5, 64), "weight": leaf(64)}
+    grads = {"grad_output": randn(5, 64), "grad_sum": randn(5, 64)}
+    plan = wn.plan(wn.add_rms_norm, normalized_shape=64, **given)
+    tensors = {**given, **like(plan.outputs)}
+    plan.execute(tensors, workspace(plan))
+    outputs, read = (
+        like(plan.backward.outputs),
+        {name: (tensors | grads)[name] for name in plan.backward.inputs},
+    )
+    plan.backward.execute(read | outputs, workspace(plan.backward))
+    results = wn.add_rms_norm(normalized_shape=64, **given)
+    expected = torch.autograd.grad(results, (given["input"], given["weight"]), tuple(grads.values()))
+    torch.testing.assert_close(tuple(outputs.values()), expected, rtol=0, atol=0)
+    assert str(plan.backward).startswith("backward on")
+
+
+def test_a_default_device_changes_nothing():
+    input = randn(3, 8)
+    plan = wn.plan(wn.rms_norm, input, 8)
+    outputs = like(plan.outputs)
+    with DEVICE:
+        plan.execute({"input": input, **outputs})
+        found = wn.ops.rms_norm_forward(input, 8).output
+    torch.testing.assert_close((found, outputs["output"]), (wn.rms_norm(input, 8),) * 2, rtol=0, atol=0)
+
+
 @pytest.mark.split
 def test_a_channel_norms_plan_moves_its_running_statistics():
     input, running = randn(4, 3, 20, 20), {"running_mean": randn(3), "running_var": randn(3).abs()}
@@ -145,6 +174,8 @@ def test_a_channel_norms_plan_moves_its_running_statistics():
         (lambda _: {"weight": randn(49)[1:].view(3, 4, 4)}, "but is .* not aligned"),
         (lambda given: {"output": given["output"].half()}, "output must be torch.float32"),
         (lambda given: {"output": given["input"]}, "may not share memory"),
+        (lambda _: {"weight": None}, "weight must be a tensor"),
+        (lambda _: {"workspace": 0}, "workspace must be a tensor"),
         (lambda _: {"workspace": None}, "at least 192"),
         (lambda given: {"workspace": given["workspace"][:-1]}, "at least 192"),
         (lambda given: {"workspace": given["weight"].view(-1).view(torch.uint8)}, "may not share memory"),
@@ -154,8 +185,10 @@ def test_execute_checks_before_it_writes(change, message, launches):
     given = {"input": channels_last(randn(2, 3, 4, 4)), "weight": randn(3, 4, 4)}
     plan = wn.plan(wn.rms_norm, normalized_shape=(3, 4, 4), dim=1, **given)
     given |= {**like(plan.outputs), "workspace": workspace(plan)}
+    plan.execute({name: given[name] for name in ("input", "weight", "output")}, given["workspace"])
+    launches.clear()
     given |= change(given)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         plan.execute(given, given.pop("workspace"))
     assert launches == []
 

@@ -94,9 +94,18 @@ def check_saved(name: str, spec: Spec, shape: tuple[int, ...], device: torch.dev
 
 
 def check_writable(name: str, tensor: torch.Tensor | Spec) -> None:
-    """Raise if a tensor that is written is a broadcast."""
+    """Raise if a tensor that is written is a broadcast, or its axes overlap."""
     strides = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
     if any(
         holds(stride == 0) and holds(size > 1) for size, stride in zip(tensor.shape, strides, strict=True)
     ):
         raise ArgumentError(f"{name} is written, so its elements may not share memory, but a stride is 0")
+    if torch.compiler.is_compiling() or any(type(each) is not int for each in (*tensor.shape, *strides)):
+        return
+    extent = 0
+    for stride, size in () if 0 in tensor.shape else sorted(zip(strides, tensor.shape, strict=True)):
+        if size > 1 and stride <= extent:
+            raise ArgumentError(
+                f"{name} is written, so its axes may not overlap, but its strides are {strides}"
+            )
+        extent += (size - 1) * stride

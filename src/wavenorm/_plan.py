@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from wavenorm._routing import executables
 from wavenorm._routing.family import Family, Inputs, Norm, TrainableFamily, present
 from wavenorm._rows import passes
 from wavenorm._runtime import dispatch, into
-from wavenorm._runtime.launch import Executable
 from wavenorm._runtime.resources import Resources, read_resources
 from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import Target, device_target, named_target
@@ -77,12 +76,7 @@ class Plan:
             tensors: A tensor for each of `inputs` and `outputs`, laid out as those are.
             workspace: At least `workspace_bytes` of uint8, if that is not 0.
         """
-        schedule = self._schedule()
-        device, scratch = into.check(schedule, tensors, workspace)
-        if device not in self._executables:
-            self._executables[device] = Executable(schedule, device)
-        with torch.no_grad():
-            self._executables[device].run_into(dict(tensors), scratch)
+        self._runner.run(tensors, workspace)
 
     def _schedule(self) -> Schedule:
         if self.reason is not None or self.target is None:
@@ -90,17 +84,18 @@ class Plan:
         return Schedule(self.target, self._buffers, self.launches)
 
     @functools.cached_property
-    def _executables(self) -> dict[torch.device, Executable]:
-        return {}
+    def _runner(self) -> into.Runner:
+        return into.Runner(self._schedule())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_executables"}
+        return {name: value for name, value in vars(self).items() if name != "_runner"}
 
     def __str__(self) -> str:
         if not self.applicable:
             return f"not applicable: {self.reason}"
         lines = []
-        for name, plan in (("forward", self), ("backward", self.backward)):
+        first = "backward" if "grad_output" in self._buffers.inputs else "forward"
+        for name, plan in ((first, self), ("backward", self.backward)):
             if plan is not None and not plan.applicable:
                 lines.append(f"{name} {plan}")
             elif plan is not None:
@@ -125,14 +120,21 @@ def plan(op: Callable[..., Any] | str, *args: Any, target: str | None = None, **
             be on any device, "meta" included. By default the plan is for the tensors' own device.
         **kwargs: The function's keyword arguments.
     """
-    functions, gpu = (*FUNCTIONS, *passes.PASSES), None if target is None else named_target(target)
+    return plan_for(None if target is None else named_target(target), op, args, kwargs)
+
+
+def plan_for(
+    target: Target | None, op: Callable[..., Any] | str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Plan:
+    """Do what `plan` does, for a target that may be a present GPU's."""
+    functions = (*FUNCTIONS, *passes.PASSES)
     for function in functions:
         if op is function or (isinstance(op, str) and op == function.__name__):
             if function in FUNCTIONS:
-                return _plan_call(*bind(function, args, kwargs), gpu)
+                return _plan_call(*bind(function, args, kwargs), target)
             call = inspect.signature(function).bind(*args, **kwargs)
             call.apply_defaults()
-            return _plan_pass(*passes.describe(function, call.arguments), gpu)
+            return _plan_pass(*passes.describe(function, call.arguments), target)
     names = ", ".join(function.__name__ for function in functions)
     raise ArgumentError(f"op must be one of wavenorm's {names}, but got {op!r}")
 
@@ -167,7 +169,9 @@ def _plan_backward(
     result = family.result(specs)
     grads = (result,) if isinstance(result, Spec) else result
     inputs = present(family.backward_inputs, grads + saved)
-    return family.plan_backward(norm, inputs, family.request(needed, *details), target)
+    backward = family.plan_backward(norm, inputs, family.request(needed, *details), target)
+    # After a residual add, what backward normalizes again is the sum.
+    return backward.renamed("input", "sum") if "sum" in forward.outputs else backward
 
 
 def _plan_pass(kind: type, norm: Norm, tensors: dict[str, torch.Tensor], target: Target | None) -> Plan:

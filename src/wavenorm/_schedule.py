@@ -79,3 +79,20 @@ class Schedule:
     buffers: Buffers = dataclasses.field(default_factory=Buffers)
     launches: tuple[Launch, ...] = ()
     reason: str | None = None
+
+    def renamed(self, old: str, new: str) -> "Schedule":
+        """Return it with another name for an input that is only read."""
+
+        def specs(named: Mapping[str, Spec]) -> dict[str, Spec]:
+            return {new if name == old else name: spec for name, spec in named.items()}
+
+        def launch(each: Launch) -> Launch:
+            operands = (
+                one._replace(pointer=new) if one and one.pointer == old else one for one in each._operands
+            )
+            return dataclasses.replace(each, _operands=type(each._operands)(*operands))
+
+        buffers = dataclasses.replace(
+            self.buffers, inputs=specs(self.buffers.inputs), copies=specs(self.buffers.copies)
+        )
+        return dataclasses.replace(self, buffers=buffers, launches=tuple(map(launch, self.launches)))

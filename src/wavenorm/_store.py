@@ -1,9 +1,10 @@
 """What was measured on a GPU, kept between runs: one JSON file for each model of GPU.
 
-{"version": 1, "device": "NVIDIA H100 80GB HBM3", "entries": {key: value}}
+{"version": 1, "device": "NVIDIA H100 80GB HBM3, sm_90, 132 compute units", "entries": {key: value}}
 """
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -24,8 +25,10 @@ class _ForeignError(Exception):
 
 def path_for(device_name: str) -> Path:
     """Return a GPU's file."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("WAVENORM_CACHE_DIR") or cache / "wavenorm")
+    # With no home, the path is one that can be neither read nor written.
+    home = os.path.expanduser("~")
+    cache = os.environ.get("XDG_CACHE_HOME") or Path(os.devnull if home == "~" else home, ".cache")
+    folder = Path(os.environ.get("WAVENORM_CACHE_DIR") or Path(cache, "wavenorm"))
     return folder / f"{re.sub(r'[^a-z0-9]+', '-', device_name.lower()).strip('-')}.json"
 
 
@@ -40,8 +43,8 @@ def load(device_name: str) -> dict[str, Any]:
     return entries | _unsaved.get(path, {})
 
 
-def save(device_name: str, key: str, value: Any) -> None:
-    """Add an entry. Writers take turns, and a reader sees the old file or the new one."""
+def save(device_name: str, key: str, value: Any) -> bool:
+    """Add an entry, and return whether it was written. Writers take turns, and readers see a whole file."""
     path = path_for(device_name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +53,8 @@ def save(device_name: str, key: str, value: Any) -> None:
             try:
                 entries = _read(path, device_name)
             except ValueError:
-                path.replace(path.with_suffix(".damaged"))
+                spares = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
+                path.replace(next(each for each in spares if not each.exists()))
                 entries = {}
             with (draft := path.with_suffix(".draft")).open("w") as file:
                 json.dump(
@@ -62,6 +66,8 @@ def save(device_name: str, key: str, value: Any) -> None:
     except (OSError, _ForeignError) as error:
         _unsaved.setdefault(path, {})[key] = value
         warnings.warn(f"wavenorm cannot add to {path}: {error}", StoreWarning, stacklevel=2)
+        return False
+    return True
 
 
 def _read(path: Path, device_name: str) -> dict[str, Any]:

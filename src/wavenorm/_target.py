@@ -79,12 +79,14 @@ def named_target(name: str) -> Target:
     name = name.partition(":")[0]
     if name in TARGETS:
         return TARGETS[name]
-    if re.fullmatch(r"sm_\d{2,3}", name):
+    if re.fullmatch(r"sm_([5-9]|1\d)\d", name):
         number = int(name[3:])
         features = _HOPPER if number >= 90 else {"dots": _AMPERE_DOTS} if number >= 80 else {}
         return Target(name, 32, 64, 64 * _KIB, 65536, number >= 80, **features)
     if re.fullmatch(r"gfx(9|1\d)[0-9a-f]{2}", name):
-        return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False)
+        # CDNA has MFMA, and RDNA has WMMA from its third generation on.
+        dots = _DOTS if re.match(r"gfx(908|9[4-9]|1[1-9])", name) else Target.dots
+        return Target(name, 64 if name.startswith("gfx9") else 32, 64, 64 * _KIB, 65536, False, dots=dots)
     raise ArgumentError(f"target must name a GPU, such as {', '.join(TARGETS)}, but got {name!r}")
 
 
@@ -97,7 +99,8 @@ def device_target(device: torch.device) -> Target:
     listed = named_target(gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}")
     return dataclasses.replace(
         listed,
-        tuner=Tuner(gpu.name),
+        # ROCm gives several GPUs one name, and so does every driver to the partitions of one.
+        tuner=Tuner(f"{gpu.name}, {listed.name}, {gpu.multi_processor_count} compute units"),
         wave=gpu.warp_size,
         compute_units=gpu.multi_processor_count,
         # HIP may report a whole multiprocessor group's memory here, which one block cannot use.

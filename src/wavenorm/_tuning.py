@@ -1,7 +1,7 @@
 """Choices among tilings that were measured on one GPU, and that the planners prefer to their rules."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from wavenorm import _store
 
@@ -10,12 +10,21 @@ _PREFIX = "tile:"
 
 
 class Tuner:
-    """For each kind of problem, the name of a variant of the rules' tiling. Other values mean none."""
+    """For each kind of problem, the name of a variant of the rules' tiling.
+
+    A name holds the values that it sets, so a stored one cannot mean another tiling when the rules change.
+    """
 
     def __init__(self, device_name: str) -> None:
         self.device_name = device_name
-        entries = _store.load(device_name).items()
-        self.choices = {key.removeprefix(_PREFIX): name for key, name in entries if key.startswith(_PREFIX)}
+        self.choices: dict[str, str | None] = {}
+        # The cases that each choice was measured on, as the search described them.
+        self.cases: dict[str, list[Any]] = {}
+        for key, entry in _store.load(device_name).items():
+            match entry:
+                case {"variant": None | str() as name, "cases": list(cases)} if key.startswith(_PREFIX):
+                    kind = key.removeprefix(_PREFIX)
+                    self.choices[kind], self.cases[kind] = name, cases
         # The variants' names for each kind that was planned, while a search is watching.
         self.offered: dict[str, list[str]] | None = None
 
@@ -23,10 +32,9 @@ class Tuner:
         """Return the variant that was measured best, or else the default."""
         if self.offered is not None:
             self.offered[kind] = list(variants)
-        name = self.choices.get(kind)
-        return variants.get(name, default) if isinstance(name, str) else default
+        return variants.get(self.choices.get(kind) or "", default)
 
-    def keep(self, kind: str, name: str | None) -> None:
-        """Make a choice, and store it."""
-        self.choices[kind] = name
-        _store.save(self.device_name, _PREFIX + kind, name)
+    def keep(self, kind: str, name: str | None, cases: list[Any]) -> bool:
+        """Make a choice, and return whether it was stored."""
+        self.choices[kind], self.cases[kind] = name, cases
+        return _store.save(self.device_name, _PREFIX + kind, {"variant": name, "cases": cases})

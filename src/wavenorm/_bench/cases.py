@@ -154,8 +154,8 @@ class Case:
             tensors[name] = torch.rand(self.parameter_shape, dtype=self.dtype, device=device) + 0.5
         return tensors
 
-    def options(self) -> dict[str, Any]:
-        """Return wavenorm's other arguments."""
+    def options(self, target: str | None = None) -> dict[str, Any]:
+        """Return wavenorm's other arguments, for a target or else for the GPU that is present."""
         op = OPS[self.op]
         if op.channel_options is not None:
             return {**op.channel_options, "eps": EPS}
@@ -167,8 +167,8 @@ class Case:
         if op.quant is None:
             return options
         quant = op.quant
-        if quant is not MXFP8 and quant.dtype == _FP8 and torch.cuda.is_available():
-            quant = dataclasses.replace(quant, dtype=fp8_dtype("cuda"))
+        if quant is not MXFP8 and quant.dtype == _FP8 and (target or torch.cuda.is_available()):
+            quant = dataclasses.replace(quant, dtype=fp8_dtype(target or "cuda"))
         return {"quant": quant, **({} if op.function is quantize else options)}
 
     def shrunk(self, elements: int) -> "Case":

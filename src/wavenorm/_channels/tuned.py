@@ -3,6 +3,7 @@
 from wavenorm._channels.problem import ChannelProblem
 from wavenorm._channels.tiles import Tiling, most_splits
 from wavenorm._integers import pow2
+from wavenorm._layout import dtype_name
 from wavenorm._target import MAX_BLOCK_THREADS, Target
 
 
@@ -11,22 +12,22 @@ def tuned(tiling: Tiling, problem: ChannelProblem, target: Target, whole: bool) 
     if target.tuner is None:
         return tiling
     rows, block, _, threads = shape = tiling.shape
-    variants = {}
-    if threads >= 2 * target.wave:
-        variants["fewer threads"] = tiling._replace(shape=shape._replace(threads=threads // 2))
-    if 2 * threads <= min(MAX_BLOCK_THREADS // 2, rows * block):
-        variants["more threads"] = tiling._replace(shape=shape._replace(threads=2 * threads))
+    variants = {
+        f"threads={count}": tiling._replace(shape=shape._replace(threads=count))
+        for count in (threads // 2, 2 * threads)
+        if target.wave <= count <= max(threads, min(MAX_BLOCK_THREADS // 2, rows * block))
+    }
     if not whole:
-        variants["more stages"] = tiling._replace(stages=tiling.stages + 1)
-        if tiling.splits > 1:
-            variants["fewer splits"] = tiling._replace(splits=tiling.splits // 2)
-        if 2 * tiling.splits <= most_splits(problem, shape):
-            variants["more splits"] = tiling._replace(splits=2 * tiling.splits)
+        variants[f"stages={tiling.stages + 1}"] = tiling._replace(stages=tiling.stages + 1)
+        for count in (tiling.splits // 2, 2 * tiling.splits):
+            if 1 <= count <= max(tiling.splits, most_splits(problem, shape)):
+                variants[f"splits={count}"] = tiling._replace(splits=count)
     kind = [
         "whole sets" if whole else "split sets",
         "backward" if problem.backward else "forward",
         f"samples={pow2(problem.samples.size)}, rows={problem.rows.size}, members={problem.members}",
         f"width={pow2(problem.width)}, interleaved={problem.interleaved}, run={problem.run}",
-        f"bytes={problem.bytes_read}, activation={problem.norm.activation}",
+        f"frozen={problem.norm.frozen}, activation={problem.norm.activation}",
+        *(f"{name}={dtype_name(problem.tensors[name].dtype)}" for name in sorted(problem.rows.strides)),
     ]
     return target.tuner.choose(", ".join(kind), tiling, variants)

@@ -17,10 +17,15 @@ READABLE = (*KERNEL_DTYPES, *INTEGERS, *FP8)
 _MAX_INTEGER_DEPTH = 2**17 - 1
 
 
+def multiplies(target: Target, dtype: torch.dtype) -> bool:
+    """Return whether a target takes products in a dtype. float32 needs no matrix instruction."""
+    return dtype == torch.float32 or dtype_name(dtype) in target.dots
+
+
 def refusal(gemm: Gemm, dtypes: Iterable[torch.dtype], target: Target) -> str | None:
     """Return why a target cannot run a product whose tensors have these dtypes, or None."""
     for dtype in (gemm.dtype, *(each for each in dtypes if each in FP8)):
-        if dtype != torch.float32 and dtype_name(dtype) not in target.dots:
+        if not multiplies(target, dtype):
             return f"{target.name} has no matrix instruction for {dtype_name(dtype)}"
     if gemm.dtype == torch.int8 and gemm.depth > _MAX_INTEGER_DEPTH:
         return f"a sum of {gemm.depth:,} int8 products could overflow int32"

@@ -37,8 +37,9 @@ def outcome(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], epilogue: b
     import triton
 
     device = specs[0].device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    options = tilings(gemm, shape, specs, device_target(device))
+    target = device_target(device)
+    name = "interpreter" if target.tuner is None else target.tuner.device_name
+    options = tilings(gemm, shape, specs, target)
     versions = __version__, torch.__version__, triton.__version__
     described = to_text(gemm), tuple(shape), [each[:3] for each in specs], epilogue, options, versions
     key = f"gemm:{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"

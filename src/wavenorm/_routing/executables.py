@@ -45,7 +45,7 @@ def forward(family: Family, norm: Norm, statistics: bool, *described: Signature)
     """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
     inputs = _specs(family.inputs._fields, described)
     family.check_against(norm, inputs)
-    return _ready(family.plan_forward, norm, inputs, statistics)
+    return ready(family.plan_forward, norm, inputs, statistics)
 
 
 @plan_cache
@@ -55,7 +55,7 @@ def backward(
     """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
     inputs = _specs(family.backward_inputs, described)
     family.check_against(norm, inputs)
-    return _ready(family.plan_backward, norm, inputs, request)
+    return ready(family.plan_backward, norm, inputs, request)
 
 
 def planned(
@@ -69,14 +69,15 @@ def planned(
 def _planned(
     planner: Planner, norm: Norm, details: tuple[Any, ...], names: tuple[str, ...], *described: Signature
 ) -> Executable | str:
-    return _ready(planner, norm, _specs(names, described), *details)
+    return ready(planner, norm, _specs(names, described), *details)
 
 
 def _specs(names: Sequence[str], described: Sequence[Signature]) -> dict[str, Spec]:
     return {name: Spec(*fields) for name, fields in present(names, described).items()}
 
 
-def _ready(planner: Planner, norm: Norm, inputs: Specs, *details: Any) -> Executable | str:
+def ready(planner: Planner, norm: Norm, inputs: Specs, *details: Any) -> Executable | str:
+    """Plan a pass for checked tensors, with no cache, or say why there is none."""
     device = inputs["input"].device
     if (reason := refusal(norm, inputs.values(), device)) is not None:
         return reason

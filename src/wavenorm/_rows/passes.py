@@ -2,28 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from wavenorm._checks import check_saved, check_tensor, check_writable
+from wavenorm._checks import check_saved, check_tensor, check_writable, real
 from wavenorm._errors import ArgumentError
-from wavenorm._layout import Spec, spec_of
+from wavenorm._layout import Signature, Spec, signatures, spec_of
 from wavenorm._routing import executables
+from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import present
 from wavenorm._rows import buffers, checks, planner, reference
 from wavenorm._rows.functional import hashable
 from wavenorm._rows.norm import Inputs, Request, RowNorm
 from wavenorm._rows.problem import STATISTICS
 from wavenorm._runtime import dispatch
-from wavenorm._runtime.into import check_apart
+from wavenorm._runtime.into import check_apart, spans
 from wavenorm._runtime.launch import Executable
 from wavenorm._schedule import Schedule
 from wavenorm._target import Target
 
 Shape = int | Sequence[int]
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,7 +64,7 @@ def layer_norm_forward(
     out: Forward | None = None,
 ) -> Forward:
     """Apply `wavenorm.layer_norm`, and return its statistics too. Any tensors in `out` are written to."""
-    return _run(*describe(layer_norm_forward, locals()))
+    return _run(layer_norm_forward, locals())
 
 
 def rms_norm_forward(
@@ -76,7 +78,7 @@ def rms_norm_forward(
     out: Forward | None = None,
 ) -> Forward:
     """Apply `wavenorm.rms_norm`, and return its statistics too. Any tensors in `out` are written to."""
-    return _run(*describe(rms_norm_forward, locals()))
+    return _run(rms_norm_forward, locals())
 
 
 def layer_norm_backward(
@@ -92,7 +94,7 @@ def layer_norm_backward(
     out: Gradients | None = None,
 ) -> Gradients:
     """Return LayerNorm's gradients, each in its tensor's dtype or in that of its buffer in `out`."""
-    return _run(*describe(layer_norm_backward, locals()))
+    return _run(layer_norm_backward, locals())
 
 
 def rms_norm_backward(
@@ -107,7 +109,7 @@ def rms_norm_backward(
     out: Gradients | None = None,
 ) -> Gradients:
     """Return RMSNorm's gradients, each in its tensor's dtype or in that of its buffer in `out`."""
-    return _run(*describe(rms_norm_backward, locals()))
+    return _run(rms_norm_backward, locals())
 
 
 # Whether each function centres, and what it returns.
@@ -123,70 +125,103 @@ def describe(
     function: Callable[..., Any], arguments: Mapping[str, Any]
 ) -> tuple[type, RowNorm, dict[str, Tensor]]:
     """Check a call. Return its kind of result, its norm, and its tensors and buffers by name."""
+    kind, options, tensors = _gather(function, arguments)
+    return kind, _checked(kind, options, {name: spec_of(each) for name, each in tensors.items()}), tensors
+
+
+def _gather(
+    function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> tuple[type, checks.Options, dict[str, Tensor]]:
     (centred, kind), out = PASSES[function], arguments["out"]
     if not (out is None or isinstance(out, kind)):
         raise TypeError(f"out must be a wavenorm.ops.{kind.__name__}, but got {type(out).__name__}")
     required = [name for name in ("input", "grad_output", *STATISTICS) if name in arguments]
     tensors = {name: arguments[name] for name in required}
     tensors |= present(("weight", "bias"), (arguments["weight"], arguments["bias"]))
-    given = present(list(_NAMES[kind].values()), [getattr(out, field, None) for field in _NAMES[kind]])
-    for name, tensor in (tensors | given).items():
+    tensors |= present(list(_NAMES[kind].values()), [getattr(out, field, None) for field in _NAMES[kind]])
+    for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
-        check_tensor(name, tensor, tensors["input"].device)
+    eps = None if (eps := arguments.get("eps", 0.0)) is None else real("eps", eps)
+    return (
+        kind,
+        checks.Options(centred, hashable(arguments["normalized_shape"]), eps, arguments["dim"]),
+        tensors,
+    )
 
-    shape = hashable(arguments["normalized_shape"])
-    options = checks.Options(centred, shape, arguments.get("eps", 0.0), arguments["dim"])
-    norm = checks.resolve(options, _inputs(tensors), autocast=False)
-    specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
-    checks.check_against(norm, specs)
-    results = _results(kind, norm, specs)
+
+def _checked(kind: type, options: checks.Options, specs: Mapping[str, Spec]) -> RowNorm:
+    inputs, given = _split(kind, specs)
+    for name, spec in specs.items():
+        check_tensor(name, spec, specs["input"].device)
+    norm = checks.resolve(options, _inputs(inputs), autocast=False)
+    checks.check_against(norm, inputs)
+    results = _results(kind, norm, inputs)
     for name, buffer in given.items():
         if name not in results:
             raise ArgumentError(f"out has a tensor for {name}, which this call does not compute")
-        check_saved(name, spec_of(buffer), results[name].shape, results[name].device)
+        check_saved(name, buffer, results[name].shape, results[name].device)
         check_writable(name, buffer)
-    for name, tensor in (tensors | given).items():
+    for name, spec in specs.items():
         # The kernels take these as so much dense memory.
         dense = name in STATISTICS or name in ("grad_weight", "grad_bias")
-        like = results.get(name) or buffers.forward_outputs(norm, specs, True)["rstd"]
-        if dense and not _has_strides(tensor, like.strides):
-            raise ArgumentError(f"{name} must have the strides {like.strides}, but has {tensor.stride()}")
-        if name in STATISTICS and tensor.dtype != torch.float32:
-            raise ArgumentError(f"{name} must be float32, but is {tensor.dtype}")
-    return kind, norm, tensors | given
+        like = results.get(name) or buffers.forward_outputs(norm, inputs, True)["rstd"]
+        if dense and not _has_strides(spec, like.strides):
+            raise ArgumentError(f"{name} must have the strides {like.strides}, but has {spec.strides}")
+        if name in STATISTICS and spec.dtype != torch.float32:
+            raise ArgumentError(f"{name} must be float32, but is {spec.dtype}")
+    return norm
+
+
+def _split(kind: type, named: Mapping[str, _T]) -> tuple[dict[str, _T], dict[str, _T]]:
+    """Return a call's inputs, and its buffers."""
+    given = {name: named[name] for name in _NAMES[kind].values() if name in named}
+    return {name: each for name, each in named.items() if name not in given}, given
 
 
 def plan_pass(norm: RowNorm, specs: Mapping[str, Spec], kind: type, target: Target) -> Schedule:
     """Plan a pass. Any buffers among the tensors become its outputs, as they are."""
-    given = {name: specs[name] for name in _NAMES[kind].values() if name in specs}
-    inputs = {name: spec for name, spec in specs.items() if name not in given}
+    inputs, given = _split(kind, specs)
     if kind is Forward:
         return planner.plan_forward(norm, inputs, True, target, layouts=given)
     return planner.plan_backward(norm, inputs, _request(inputs), target, layouts=given)
 
 
-def _run(kind: type, norm: RowNorm, tensors: dict[str, Tensor]) -> Any:
-    names, device = _NAMES[kind], tensors["input"].device
-    given = {name: tensors[name] for name in names.values() if name in tensors}
-    if torch.compiler.is_compiling() or not (dispatch.direct(tensors.values()) or dispatch.disabled()):
-        raise ArgumentError(
-            "wavenorm.ops takes plain tensors outside any tracer. To trace, use wavenorm's norms"
-        )
-    if device.type != "meta":
-        check_apart(tensors, tuple(given))
-    executable: Executable | str = dispatch.DISABLED
-    if not dispatch.disabled():
-        executable = executables.planned(plan_pass, norm, tensors, kind)
-    with torch.no_grad():
-        if isinstance(executable, str):
-            if not dispatch.disabled():
+@plan_cache
+def _prepare(
+    kind: type, options: checks.Options, names: tuple[str, ...], *described: Signature
+) -> tuple[RowNorm, Executable | str, dict[str, int]]:
+    """Check and plan, so that a repeated call does neither."""
+    specs = {name: Spec(*fields) for name, fields in present(names, described).items()}
+    norm = _checked(kind, options, specs)
+    return norm, executables.ready(plan_pass, norm, specs, kind), spans(specs)
+
+
+def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    kind, options, tensors = _gather(function, arguments)
+    device, (_, given) = tensors["input"].device, _split(kind, tensors)
+    with dispatch.past_default_device(tensors.values()), torch.no_grad():
+        direct = dispatch.direct(tensors.values())
+        if torch.compiler.is_compiling() or not (direct or dispatch.disabled()):
+            raise ArgumentError(
+                "wavenorm.ops takes plain tensors outside any tracer. To trace, use wavenorm's norms"
+            )
+        try:
+            norm, executable, lengths = _prepare(kind, options, tuple(tensors), *signatures(tensors.values()))
+        except TypeError:
+            # An option cannot be hashed. The checks name it.
+            describe(function, arguments)
+            raise
+        if given and device.type != "meta":
+            check_apart(tensors, lengths, given)
+        if direct and isinstance(executable, Executable):
+            found = executable.run_into(tensors, {})
+        else:
+            if direct and isinstance(executable, str):
                 dispatch.report_fallback(executable, device.type)
             found = _reference(kind, norm, tensors)
             found |= {name: buffer.copy_(found[name]) for name, buffer in given.items()}
-        else:
-            found = executable.run_into(tensors, {})
-    return kind(**{field: found.get(name) for field, name in names.items()})
+    return kind(**{field: found.get(name) for field, name in _NAMES[kind].items()})
 
 
 def _reference(kind: type, norm: RowNorm, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -210,9 +245,9 @@ def _results(kind: type, norm: RowNorm, specs: Mapping[str, Spec]) -> dict[str, 
     return buffers.backward_outputs(norm, specs, _request(specs))
 
 
-def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    return tensor.numel() == 0 or all(size == 1 or ours == theirs for size, ours, theirs in axes)
+def _has_strides(spec: Spec, strides: Sequence[int]) -> bool:
+    axes = zip(spec.shape, spec.strides, strides, strict=True)
+    return spec.numel == 0 or all(size == 1 or ours == theirs for size, ours, theirs in axes)
 
 
 for _result in _NAMES:

@@ -1,5 +1,6 @@
 """Which way a call goes: straight to the kernels, through a `torch.library` op, or to the reference."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -68,6 +69,11 @@ def only_sets_default_device(tensors: Iterable[object]) -> bool:
         and _PLAIN.issuperset(map(type, tensors))
         and all(type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
     )
+
+
+def past_default_device(tensors: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+    """Return a context without `torch.device`'s mode, if that is all that keeps a call from being direct."""
+    return _C.DisableTorchFunction() if only_sets_default_device(tensors) else contextlib.nullcontext()
 
 
 def autocasts_to_float32(op: str, device: torch.device) -> bool:

@@ -1,58 +1,81 @@
-"""Checks the caller's outputs and workspace, before a pass is run into them."""
+"""Runs a pass into the caller's outputs and workspace, after checking them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 
 from wavenorm._errors import ArgumentError
-from wavenorm._layout import VECTOR_BYTES, Spec
+from wavenorm._layout import VECTOR_BYTES, Spec, signatures
 from wavenorm._runtime import dispatch
+from wavenorm._runtime.launch import Executable
 from wavenorm._schedule import Buffers, Schedule
 from wavenorm._target import device_target
 
 
-def check(
-    schedule: Schedule, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None
-) -> tuple[torch.device, dict[str, torch.Tensor]]:
-    """Check everything that the launches rely on. Return their device, and their temporary tensors."""
-    buffers = schedule.buffers
-    specs = {**buffers.inputs, **buffers.outputs}
-    if tensors.keys() != specs.keys():
-        raise ArgumentError(f"tensors must have the names {sorted(specs)}, but has {sorted(tensors)}")
-    if not dispatch.direct((*tensors.values(), workspace)) or any(each is None for each in tensors.values()):
-        raise ArgumentError("a plan executes on plain tensors, outside any tracer, with the kernels enabled")
-    device = tensors["input"].device
-    if (reason := dispatch.unsupported_device(device.type)) is not None:
-        raise ArgumentError(reason)
-    # The interpreter can run any target's launches.
-    if device.type != "cpu" and device_target(device).name != schedule.target:
-        raise ArgumentError(
-            f"the plan is for {schedule.target}, but {device} is {device_target(device).name}"
-        )
-    for name, spec in specs.items():
-        _check_layout(name, tensors[name], spec, device)
-    scratch = _carve(buffers, workspace, device)
-    written = (*buffers.outputs, *buffers.updated)
-    check_apart(
-        {**tensors, **({"workspace": workspace} if scratch and workspace is not None else {})}, written
-    )
-    return device, scratch
+class Runner:
+    """Executes one schedule. Layouts that were checked once are not checked again."""
 
+    def __init__(self, schedule: Schedule) -> None:
+        buffers = schedule.buffers
+        self._schedule, self._specs = schedule, {**buffers.inputs, **buffers.outputs}
+        self._spans = spans(self._specs) | {"workspace": buffers.workspace_bytes}
+        self._written = (*buffers.outputs, *buffers.updated, "workspace")
+        self._executables: dict[tuple[Any, ...], Executable] = {}
 
-def check_apart(tensors: Mapping[str, torch.Tensor], written: tuple[str, ...]) -> None:
-    """Raise if the memory from a written tensor's first element to its last holds any of another's."""
-    spans = {}
-    for name, tensor in tensors.items():
-        if tensor.numel():
-            last = sum(
-                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    def run(self, tensors: Mapping[str, torch.Tensor], workspace: torch.Tensor | None) -> None:
+        """Check everything that the launches rely on, and then launch."""
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"tensors must be a dict of tensors by name, but got {type(tensors).__name__}")
+        if tensors.keys() != self._specs.keys():
+            raise ArgumentError(
+                f"tensors must have the names {sorted(self._specs)}, but has {sorted(tensors)}"
             )
-            spans[name] = tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-    for first, second in itertools.combinations(spans, 2):
-        overlap = spans[first][0] < spans[second][1] and spans[second][0] < spans[first][1]
-        if overlap and not {first, second}.isdisjoint((*written, "workspace")):
-            raise ArgumentError(f"{first} and {second} may not share memory, since one of them is written")
+        given = {name: tensors[name] for name in self._specs}
+        everything = given if workspace is None else {**given, "workspace": workspace}
+        for name, tensor in everything.items():
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
+
+        with dispatch.past_default_device(everything.values()), torch.no_grad():
+            if not dispatch.direct(everything.values()):
+                raise ArgumentError(
+                    "a plan executes on plain tensors, outside any tracer, with the kernels enabled"
+                )
+            device, key = next(iter(given.values())).device, tuple(signatures(given.values()))
+            if (executable := self._executables.get(key)) is None:
+                executable = self._executables[key] = self._checked(given, device)
+            scratch = _carve(self._schedule.buffers, self._spans["workspace"], workspace, device)
+            check_apart(everything, self._spans, self._written)
+            executable.run_into(given, scratch)
+
+    def _checked(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Executable:
+        if (reason := dispatch.unsupported_device(device.type)) is not None:
+            raise ArgumentError(reason)
+        # The interpreter can run any target's launches.
+        if device.type != "cpu" and (present := device_target(device).name) != self._schedule.target:
+            raise ArgumentError(f"the plan is for {self._schedule.target}, but {device} is {present}")
+        for name, spec in self._specs.items():
+            _check_layout(name, tensors[name], spec, device)
+        return Executable(self._schedule, device)
+
+
+def spans(specs: Mapping[str, Spec]) -> dict[str, int]:
+    """Return the bytes from each tensor's first element to the end of its last."""
+    return {name: spec.numel and (spec.extent + 1) * spec.dtype.itemsize for name, spec in specs.items()}
+
+
+def check_apart(
+    tensors: Mapping[str, torch.Tensor], spans: Mapping[str, int], written: Collection[str]
+) -> None:
+    """Raise if a written tensor's span meets another's."""
+    starts = sorted((tensor.data_ptr(), name) for name, tensor in tensors.items() if spans[name])
+    for (start, first), (later, second) in itertools.combinations(starts, 2):
+        if later < start + spans[first] and (first in written or second in written):
+            raise ArgumentError(
+                f"{first} and {second} may not share memory or be interleaved, since one of them is written"
+            )
 
 
 def _check_layout(name: str, tensor: torch.Tensor, spec: Spec, device: torch.device) -> None:
@@ -71,9 +94,11 @@ def _check_layout(name: str, tensor: torch.Tensor, spec: Spec, device: torch.dev
         )
 
 
-def _carve(buffers: Buffers, workspace: torch.Tensor | None, device: torch.device) -> dict[str, torch.Tensor]:
+def _carve(
+    buffers: Buffers, needed: int, workspace: torch.Tensor | None, device: torch.device
+) -> dict[str, torch.Tensor]:
     """Return the temporary tensors as views of the workspace."""
-    if (needed := buffers.workspace_bytes) == 0:
+    if needed == 0:
         return {}
     if (
         workspace is None

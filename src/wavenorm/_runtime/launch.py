@@ -77,6 +77,7 @@ class Executable:
         self._updated = buffers.updated
         self._filled = tuple(buffers.filled.items())
         self._launchers = tuple(map(_Launcher, schedule.launches))
+        self._twins: dict[tuple[str, ...], Executable] = {}
         self._device = (device or buffers.inputs["input"].device).index
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -100,14 +101,20 @@ class Executable:
 
     def run_into(self, tensors: Tensors, scratch: Tensors) -> Tensors:
         """Run, but allocate no output that is among `tensors` and no temporary that is in `scratch`."""
-
-        def handing(buffer: torch.Tensor) -> Callable[[], torch.Tensor]:
-            return lambda: buffer if self._launchers else buffer.zero_()
-
-        twin, given = copy.copy(self), {**tensors, **scratch}
-        twin._copies, twin._allocations = (
-            tuple((name, handing(buffers[name]) if name in buffers else allocate) for name, allocate in each)
-            for each, buffers in ((self._copies, scratch), (self._allocations, given))
-        )
-        twin._updated = (*self._updated, *(name for name, _ in self._allocations if name in tensors))
+        if (twin := self._twins.get(names := (*tensors, "", *scratch))) is None:
+            twin = self._twins[names] = self._without(tensors, scratch)
+        for name, _ in self._copies:
+            if name in scratch:
+                scratch[name].copy_(tensors[name])
+        tensors |= scratch
+        for name, _ in () if self._launchers else self._allocations:
+            if name in tensors:
+                tensors[name].zero_()
         return twin.run(tensors)
+
+    def _without(self, tensors: Tensors, scratch: Tensors) -> "Executable":
+        twin = copy.copy(self)
+        twin._copies = tuple(each for each in self._copies if each[0] not in scratch)
+        twin._allocations = tuple(each for each in self._allocations if each[0] not in {*tensors, *scratch})
+        twin._updated = (*self._updated, *(name for name, _ in self._allocations if name in tensors))
+        return twin

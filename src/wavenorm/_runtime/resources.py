@@ -1,5 +1,6 @@
 """Reads what a compiled kernel uses, from the compiler's own reports."""
 
+import collections
 import dataclasses
 import re
 import subprocess
@@ -24,7 +25,7 @@ class Resources:
         spills: Bytes of each thread's values that did not fit in those.
         shared_bytes: Shared memory for each program.
         occupancy: The waves that one SIMD, or one scheduler, can hold.
-        load_bytes: The widest load from global memory.
+        load_bytes: The width of the loads that bring in most bytes from global memory.
         matrix: The kind of matrix instruction, or an empty string.
     """
 
@@ -41,13 +42,19 @@ def read_resources(compiled: Any, launch: Launch, target: Target) -> Resources:
     """Describe the kernel that Triton compiled for a launch."""
     shared, assembly = compiled.metadata.shared, compiled.asm["amdgcn" if target.backend == "hip" else "ptx"]
     if target.backend == "hip":
-        registers, spills, widest = _amd_usage(assembly)
-        occupancy = _number(r"; Occupancy: (\d+)", assembly)
+        registers, spills, loads = _amd_usage(assembly)
+        occupancy = _amd_occupancy(assembly, shared, launch.num_warps, target)
     else:
-        registers, spills, widest = _nvidia_usage(compiled.asm["cubin"], assembly)
+        registers, spills, loads = _nvidia_usage(compiled.asm["cubin"], assembly)
         occupancy = _nvidia_occupancy(registers, shared, launch.num_warps, target)
     matrix = next(iter(re.findall(_MATRIX_INSTRUCTION, assembly)), "")
-    return Resources(launch.kernel, registers, spills, shared, occupancy, widest, matrix)
+    return Resources(launch.kernel, registers, spills, shared, occupancy, _main_width(loads), matrix)
+
+
+def _main_width(loads: list[int]) -> int:
+    """A tie goes to the narrower, so that a weight's wide loads cannot hide an input's narrow ones."""
+    counts = collections.Counter(loads)
+    return max(sorted(counts), key=lambda width: width * counts[width], default=0)
 
 
 def _number(pattern: str, text: str) -> int:
@@ -57,17 +64,25 @@ def _number(pattern: str, text: str) -> int:
     return int(match[1])
 
 
-def _amd_usage(assembly: str) -> tuple[int, int, int]:
-    loads = set(re.findall(r"(?:global|buffer)_load_(\w+)", assembly))
+def _amd_usage(assembly: str) -> tuple[int, int, list[int]]:
+    loads = re.findall(r"(?:global|buffer)_load_(\w+)", assembly)
     widths = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
+    widths |= {"dwordx3": 12, "b96": 12, **dict.fromkeys(("ubyte", "sbyte", "u8", "i8"), 1)}
     return (
         _number(r"\.vgpr_count:\s+(\d+)", assembly),
         _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly),
-        max((widths.get(load, 2) for load in loads), default=0),
+        [widths.get(load, 2) for load in loads],
     )
 
 
-def _nvidia_usage(binary: bytes, ptx: str) -> tuple[int, int, int]:
+def _amd_occupancy(assembly: str, shared: int, warps: int, target: Target) -> int:
+    """The compiler's figure leaves out Triton's shared memory, which is allocated at launch."""
+    simds = 4 if target.wave == 64 else 2
+    by_shared = target.shared_bytes // max(shared, 1) * warps // simds
+    return max(min(_number(r"; Occupancy: (\d+)", assembly), by_shared), 1)
+
+
+def _nvidia_usage(binary: bytes, ptx: str) -> tuple[int, int, list[int]]:
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -78,7 +93,7 @@ def _nvidia_usage(binary: bytes, ptx: str) -> tuple[int, int, int]:
     loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.b(\d+)", ptx)
     copies = re.findall(r"cp\.async\.c\w\.shared\.global.*?\], (0x\w+)", ptx)
     widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in loads] + [int(size, 16) for size in copies]
-    return _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report), max(widths, default=0)
+    return _number(r"REG:(\d+)", report), _number(r"STACK:(\d+)", report), widths
 
 
 def _nvidia_occupancy(registers: int, shared: int, warps: int, target: Target) -> int:

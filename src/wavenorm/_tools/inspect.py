@@ -23,7 +23,7 @@ _HEADINGS = {
     "spills": "spilled bytes",
     "shared_bytes": "shared bytes",
     "occupancy": "waves per SIMD",
-    "load_bytes": "widest load",
+    "load_bytes": "load width",
     "matrix": "matrix",
 }
 
@@ -42,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
         raise ArgumentError("TRITON_INTERPRET is set, and the interpreter compiles nothing")
     if options.target is None and not torch.cuda.is_available():
         raise ArgumentError(f"there is no GPU, so --target must name one, such as {', '.join(TARGETS)}")
-    target = named_target(options.target or device_target(torch.device("cuda")).name)
+    target = device_target(console.device()) if options.target is None else named_target(options.target)
     cases = selection.cases(options, "quick")
     own = options.suite or options.op or options.shape
     found = list(kernels({str(case): Sample(case) for case in cases} if own else SAMPLES, target))
@@ -66,7 +66,13 @@ def kernels(samples: dict[str, Sample], target: Target) -> Iterator[dict[str, An
         console.announce(f"[{number}/{len(samples)}] {name}")
         plan = sample.plan(target)
         for way, each in (("forward", plan), ("backward", plan.backward)):
-            if each is not None and not each.applicable:
+            if each is None:
+                continue
+            if not each.applicable:
                 raise ArgumentError(f"no kernel runs {name}: {each.reason}")
-            for resources in each.compile() if each is not None else ():
+            try:
+                compiled = each.compile()
+            except RuntimeError as error:
+                raise ArgumentError(f"Triton cannot compile {name} for {target.name}: {error}") from error
+            for resources in compiled:
                 yield {"case": name, "pass": way, **dataclasses.asdict(resources)}

@@ -8,7 +8,7 @@ import torch
 
 from wavenorm._bench.cases import OPS, Case
 from wavenorm._bench.products import ProductCase
-from wavenorm._plan import Plan, plan
+from wavenorm._plan import Plan, plan_for
 from wavenorm._quant.formats import Quant
 from wavenorm._target import Target
 
@@ -23,18 +23,20 @@ class Sample:
     case: Case | ProductCase
     more: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
 
-    def call(self, device: torch.device) -> tuple[Callable[..., Any], dict[str, Any]]:
+    def call(
+        self, device: torch.device, target: str | None = None
+    ) -> tuple[Callable[..., Any], dict[str, Any]]:
         """Return a norm's function and its arguments."""
         assert isinstance(self.case, Case)
-        arguments = self.case.tensors(device) | self.case.options()
+        arguments = self.case.tensors(device) | self.case.options(target)
         return OPS[self.case.op].function, arguments | self.more(arguments)
 
     def plan(self, target: Target) -> Plan:
         """Plan it for a target."""
         if isinstance(self.case, ProductCase):
             return self.case.plan(target)
-        function, arguments = self.call(torch.device("meta"))
-        return plan(function, **arguments, target=target.name)
+        function, arguments = self.call(torch.device("meta"), target.name)
+        return plan_for(target, function, (), arguments)
 
 
 def _like(tensor: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from wavenorm._bench import console, run, selection, timing
 from wavenorm._bench.cases import Case
 from wavenorm._bench.contenders import CONTENDERS
 from wavenorm._errors import ArgumentError
+from wavenorm._layout import dtype_name
 from wavenorm._routing.caches import forget_plans
 from wavenorm._target import device_target
 from wavenorm._tuning import Tuner
@@ -19,6 +22,9 @@ SUMMARY = "search tilings on this GPU, and store the faster ones for the planner
 # A variant must win by this much twice, and lose by no more than the timing's noise anywhere.
 _GAIN, _NOISE = 0.97, 1.005
 
+# For each kind of problem, its variants and the cases that have it.
+_Kinds = dict[str, tuple[list[str], list[Case]]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
@@ -26,37 +32,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    """Run the command. Return 1 if the built-in tiling gave a wrong answer, and otherwise 0."""
+    """Run the command. Return 1 if a case failed with the built-in tiling or a result was not stored."""
     cases = [case for case in selection.cases(options, "full") if isinstance(case, Case)]
     device = console.device()
     if (tuner := device_target(device).tuner) is None:
         raise ArgumentError("tuning needs a GPU, with TRITON_INTERPRET unset")
+    # The search starts from the built-in tilings, so it can replace a stored choice that has gone bad.
+    tuner.choices = {}
     kinds, wrong = _survey(cases, tuner, device)
     if not kinds and not wrong:
         raise ArgumentError("none of these cases has a tiling to search: products and quantizing have none")
+    _add_earlier_cases(kinds, tuner, device)
+    stored = True
     rows = [("case", "pass", "variant", "before, µs", "after, µs")]
     for number, (kind, (names, users)) in enumerate(kinds.items(), 1):
         console.announce(f"[{number}/{len(kinds)}] {users[0]}, {_pass_name(kind)}")
         name, before, after = search(kind, names, users, tuner, device)
         # Each result is stored as it is found, so an interrupted search loses only its last.
-        tuner.keep(kind, name)
+        stored &= tuner.keep(kind, name, list(map(_to_entry, users)))
         rows += [
             (str(case), _pass_name(kind), name or "built-in", f"{old:.1f}", f"{new:.1f}")
             for case, old, new in zip(users, before, after, strict=True)
         ]
     forget_plans()
     console.announce("")
+    where = "are in" if stored else "could not be written to"
     print(
-        console.table(rows), *wrong, f"\nThe results are in {_store.path_for(tuner.device_name)}.", sep="\n"
+        console.table(rows), *wrong, f"\nThe results {where} {_store.path_for(tuner.device_name)}.", sep="\n"
     )
-    return int(bool(wrong))
+    return int(bool(wrong) or not stored)
 
 
 def search(
     kind: str, names: Sequence[str], users: Sequence[Case], tuner: Tuner, device: torch.device
 ) -> tuple[str | None, list[float], list[float]]:
     """Return the best variant or None, and each case's time with the built-in tiling and with that."""
-    from triton.errors import TritonError
 
     def times(name: str | None) -> list[float]:
         tuner.choices[kind] = name
@@ -71,36 +81,58 @@ def search(
 
     built_in, found = times(None), {}
     for name in names:
-        try:
+        # A variant may need more registers or shared memory than this GPU has, or fail to compile.
+        with contextlib.suppress(Exception):
             taken = times(name)
             if wins(taken, built_in) and not any(run.check(case, device).faults for case in users):
                 found[name] = taken
-        except TritonError:
-            # It needs more registers or shared memory than this GPU has.
-            continue
     best = min(found, key=lambda name: sum(found[name]), default=None)
     if best is not None and wins(after := times(best), before := times(None)):
         return best, before, after
     return None, built_in, built_in
 
 
-def _survey(
-    cases: Sequence[Case], tuner: Tuner, device: torch.device
-) -> tuple[dict[str, tuple[list[str], list[Case]]], list[str]]:
-    """Return each kind of problem's variants and the cases that have it, and any wrong answers."""
-    kinds: dict[str, tuple[list[str], list[Case]]] = collections.defaultdict(lambda: ([], []))
+def _survey(cases: Sequence[Case], tuner: Tuner, device: torch.device) -> tuple[_Kinds, list[str]]:
+    """Return the kinds of problem that the cases have, and why any cannot be tuned."""
+    kinds: _Kinds = collections.defaultdict(lambda: ([], []))
     wrong = []
     for number, case in enumerate(cases, 1):
         console.announce(f"[{number}/{len(cases)}] {case}")
         forget_plans()
         offered = tuner.offered = {}
-        faults = run.check(case, device).faults
+        try:
+            faults = run.check(case, device).faults
+        except torch.OutOfMemoryError:
+            faults = ["its check in float64 does not fit in this GPU's memory"]
         tuner.offered = None
         wrong += [f"{case} is not tuned, since {fault}" for fault in faults]
         for kind, names in () if faults else offered.items():
             kinds[kind][0].extend(name for name in names if name not in kinds[kind][0])
             kinds[kind][1].append(case)
     return kinds, wrong
+
+
+def _add_earlier_cases(kinds: _Kinds, tuner: Tuner, device: torch.device) -> None:
+    """Add the cases that stored choices were measured on, so that a new choice cannot slow those."""
+    given = {case for _, users in kinds.values() for case in users}
+    earlier = dict.fromkeys(case for kind in kinds for case in _from_entries(tuner.cases.get(kind, ())))
+    others, _ = _survey([case for case in earlier if case not in given], tuner, device)
+    for kind in kinds.keys() & others.keys():
+        (names, users), (more_names, more_users) = kinds[kind], others[kind]
+        names.extend(name for name in more_names if name not in names)
+        users.extend(more_users)
+
+
+def _to_entry(case: Case) -> list[Any]:
+    return [case.op, case.shape, case.channels_last, dtype_name(case.dtype)]
+
+
+def _from_entries(entries: Iterable[Any]) -> Iterator[Case]:
+    """Yield those of the stored cases that this release knows."""
+    for entry in entries:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            op, shape, channels_last, dtype = entry
+            yield Case(op, tuple(map(int, shape)), bool(channels_last), selection.DTYPES[dtype])
 
 
 def _pass_name(kind: str) -> str:

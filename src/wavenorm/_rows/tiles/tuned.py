@@ -14,27 +14,22 @@ def tuned(tiling: Tiling, problem: RowProblem, target: Target, backward: bool) -
     if target.tuner is None:
         return tiling
     rows, block, _, threads = shape = tiling.shape
-    variants = {}
-    if threads >= 2 * target.wave:
-        variants["fewer threads"] = dataclasses.replace(tiling, shape=shape._replace(threads=threads // 2))
-    if 2 * threads <= min(MAX_BLOCK_THREADS, rows * block):
-        variants["more threads"] = dataclasses.replace(tiling, shape=shape._replace(threads=2 * threads))
+    variants = {
+        f"threads={count}": dataclasses.replace(tiling, shape=shape._replace(threads=count))
+        for count in (threads // 2, 2 * threads)
+        if target.wave <= count <= min(MAX_BLOCK_THREADS, max(threads, rows * block))
+    }
     if backward:
-        variants["more programs"] = dataclasses.replace(
-            tiling, programs_per_unit=2 * tiling.programs_per_unit
-        )
-        if tiling.programs_per_unit > 1:
-            variants["fewer programs"] = dataclasses.replace(
-                tiling, programs_per_unit=tiling.programs_per_unit // 2
-            )
-        if not tiling.reread:
-            variants["more stages"] = dataclasses.replace(tiling, stages=tiling.stages + 1)
-        if tiling.stages > 2:
-            variants["fewer stages"] = dataclasses.replace(tiling, stages=tiling.stages - 1)
+        for count in filter(None, (2 * tiling.programs_per_unit, tiling.programs_per_unit // 2)):
+            variants[f"programs={count}"] = dataclasses.replace(tiling, programs_per_unit=count)
+        for count in [tiling.stages + 1] * (not tiling.reread) + [tiling.stages - 1] * (tiling.stages > 2):
+            variants[f"stages={count}"] = dataclasses.replace(tiling, stages=count)
     elif shape.columns >= problem.width:
-        variants["other prefetch"] = dataclasses.replace(tiling, prefetch=not tiling.prefetch)
+        variants[f"prefetch={not tiling.prefetch}"] = dataclasses.replace(
+            tiling, prefetch=not tiling.prefetch
+        )
         if 2 * threads <= MAX_BLOCK_THREADS:
-            variants["more rows"] = dataclasses.replace(
+            variants[f"rows={2 * rows}"] = dataclasses.replace(
                 tiling, shape=shape._replace(rows=2 * rows, threads=2 * threads)
             )
 

@@ -1,0 +1,161 @@
+"""`wavenorm tune`, on a clock that the tests set."""
+
+import dataclasses
+
+import pytest
+import torch
+from support import BF16, DEVICE, F16, planning_for
+
+import wavenorm as wn
+from wavenorm import _cli, _store
+from wavenorm._bench import run, timing
+from wavenorm._bench.cases import Case
+from wavenorm._errors import StoreWarning
+from wavenorm._routing.caches import forget_plans
+from wavenorm._target import device_target
+from wavenorm._tools import tune
+from wavenorm._tuning import Tuner
+
+NAME = "Some GPU"
+
+
+@pytest.fixture
+def tuner(tmp_path, monkeypatch):
+    """A tuner with an empty store. Its `clock` maps a pass and a variant's name, and a case, to a time."""
+    monkeypatch.setenv("WAVENORM_CACHE_DIR", str(tmp_path))
+    tuner = Tuner(NAME)
+    target = dataclasses.replace(device_target(torch.empty(0, device=DEVICE).device), tuner=tuner)
+    monkeypatch.setattr(tune, "device_target", lambda device: target)
+
+    def device_us(contender, case, device):
+        chosen = {kind.split(", ")[1]: name for kind, name in tuner.choices.items()}
+        return [tuner.clock(way, chosen.get(way), case) for way in ("forward", "backward")]
+
+    monkeypatch.setattr(timing, "device_us", device_us)
+    with planning_for(target):
+        yield tuner
+
+
+def stored():
+    return {key.split(", ")[1]: entry["variant"] for key, entry in _store.load(NAME).items()}
+
+
+def test_tune_stores_the_winner_and_the_planner_prefers_it(tuner, capsys):
+    times = {
+        ("forward", "threads=256"): 90.0,
+        ("forward", "rows=4"): 95.0,
+        ("backward", "stages=4"): 98.0,
+    }
+    tuner.clock = lambda way, name, case: times.get((way, name), 100.0)
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 0
+    assert stored() == {"forward": "threads=256", "backward": None}
+    assert "threads=256 100.0 90.0" in " ".join(capsys.readouterr().out.split())
+
+    def warps(rows, tuner):
+        target = dataclasses.replace(tune.device_target(DEVICE), tuner=tuner)
+        with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+            patch.setattr("wavenorm._plan.device_target", lambda device: target)
+            case = Case("rms", (rows, 1024))
+            return wn.plan(wn.rms_norm, **case.tensors(DEVICE), **case.options()).launches[0].num_warps
+
+    # A later process, at any row count and without gradients too.
+    assert warps(8, Tuner(NAME)) == warps(300, Tuner(NAME)) == 2 * warps(8, Tuner("Another GPU"))
+
+
+def test_tune_leaves_no_case_slower(tuner):
+    tuner.clock = lambda way, name, case: 100.0 if name is None else {8: 50.0, 16: 102.0}[case.shape[0]]
+    assert _cli.main(["tune", "--shape", "8x64", "--shape", "16x64"]) == 0
+    assert stored()["forward"] is None
+
+
+def test_a_later_search_does_not_slow_an_earlier_ones_cases(tuner):
+    times = {("rows=4", 16): 80.0, ("threads=256", 8): 50.0, ("threads=256", 16): 150.0}
+    tuner.clock = lambda way, name, case: times.get((name, case.shape[0]), 100.0)
+    assert _cli.main(["tune", "--shape", "16x1024"]) == 0
+    vars(tuner).update(vars(Tuner(NAME)))
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 0
+    assert stored()["forward"] == "rows=4"
+
+
+def test_a_stored_choice_that_has_gone_bad_is_replaced(tuner, monkeypatch):
+    tuner.clock = lambda way, name, case: 50.0 if name == "rows=4" else 100.0
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 0
+    sound, wrong = run.check, run.Result("", ["output is off"])
+    monkeypatch.setattr(run, "check", lambda *given: wrong if any(tuner.choices.values()) else sound(*given))
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 0
+    assert stored()["forward"] is None
+
+
+def test_a_variant_that_does_not_compile_is_passed_over(tuner):
+    def clock(way, name, case):
+        if name == "threads=256":
+            raise RuntimeError("PassManager::run failed")
+        return 50.0 if name == "rows=4" else 100.0
+
+    tuner.clock = clock
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 0
+    assert stored()["forward"] == "rows=4"
+
+
+def test_results_that_were_not_written_are_a_failure(tuner, capsys):
+    tuner.clock = lambda way, name, case: 100.0
+    _store.path_for(NAME).write_text('{"version": 2}')
+    with pytest.warns(StoreWarning):
+        assert _cli.main(["tune", "--shape", "8x64"]) == 1
+    assert "could not be written" in capsys.readouterr().out
+
+
+def test_training_and_evaluation_are_tuned_apart(tuner):
+    cases = [Case(op, (4, 3, 8, 8), dtype=dtype) for op in ("batch", "batch_eval") for dtype in (BF16, F16)]
+    kinds, _ = tune._survey(cases, tuner, DEVICE)
+    assert [len(users) for _, users in kinds.values()] == [1] * 8
+
+
+def test_entries_of_other_forms_are_ignored(tuner):
+    entries = {
+        "a": "threads=64",
+        "b": {"variant": [1], "cases": []},
+        "c": {"variant": "x", "cases": [1, ["?"] * 4]},
+    }
+    for kind, entry in entries.items():
+        _store.save(NAME, f"tile:{kind}", entry)
+    assert Tuner(NAME).choices == {"c": "x"}
+    assert list(tune._from_entries(Tuner(NAME).cases["c"])) == []
+
+
+def test_tune_keeps_no_variant_that_is_wrong(tuner, monkeypatch):
+    tuner.clock, sound = lambda way, name, case: 100.0 if name is None else 50.0, run.check
+    wrong = run.Result("", ["output is off"])
+    monkeypatch.setattr(run, "check", lambda *given: wrong if any(tuner.choices.values()) else sound(*given))
+    assert _cli.main(["tune", "--shape", "8x64"]) == 0
+    assert stored() == {"forward": None, "backward": None}
+
+
+def test_an_interrupted_search_keeps_what_it_had_found(tuner):
+    def clock(way, name, case):
+        if way == "backward" and name is not None:
+            raise KeyboardInterrupt
+        return 50.0 if name == "rows=4" else 100.0
+
+    tuner.clock = clock
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 130
+    assert stored() == {"forward": "rows=4"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("add_layer", (37, 200)),
+        Case("chan_rms", (2, 24, 5, 8)),
+        Case("group_silu", (2, 64, 6, 6), channels_last=True),
+        pytest.param(Case("batch_relu", (4, 3, 48, 48)), marks=pytest.mark.split),
+    ],
+    ids=str,
+)
+def test_every_variant_is_right_and_an_unknown_one_is_ignored(case, tuner):
+    kinds, _ = tune._survey([case], tuner, DEVICE)
+    assert len(kinds) == 2
+    for name in [*{name for names, _ in kinds.values() for name in names}, "a later release's"]:
+        tuner.choices = dict.fromkeys(kinds, name)
+        forget_plans()
+        assert run.check(case, DEVICE).faults == [], name
