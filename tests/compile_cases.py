@@ -12,6 +12,10 @@ import torch
 
 import wavenorm as wn
 from wavenorm._bench.cases import OPS, Case
+from wavenorm._channels import planner
+from wavenorm._channels.norm import RUNNING, ChannelNorm
+from wavenorm._layout import spec_of
+from wavenorm._plan import as_plan
 from wavenorm._runtime import offline
 from wavenorm._target import TARGETS
 from wavenorm._tools.samples import SAMPLES
@@ -56,7 +60,20 @@ def plans(target):
         input = wn.quantize(meta(256, 4096), wn.Quant(getattr(torch, name)))
         weight = input.data.new_empty(4096, 4096)
         found[f"product of {name}"] = wn.plan(wn.linear, input, weight, target=target.name)
-    return found
+    return found | shared_by_ranks(target)
+
+
+def shared_by_ranks(target):
+    """Plan the two merges that only SyncBatchNorm has."""
+    norm = ChannelNorm(True, None, False, 1e-5, None, torch.bfloat16, torch.preserve_format)
+    shares = {"input": meta(8, 64, 3, dtype=torch.float32), **dict.fromkeys(RUNNING, meta(64))}
+    steps = {
+        "ranks measure": planner.plan_measure(norm, {"input": spec_of(meta(32, 64, 56, 56))}, target),
+        "ranks merge": planner.plan_merge(
+            norm._replace(momentum=0.1), {name: spec_of(each) for name, each in shares.items()}, target
+        ),
+    }
+    return {name: as_plan(each) for name, each in steps.items()}
 
 
 def formulas(target):

@@ -36,21 +36,9 @@ def _seed():
 
 @pytest.fixture(autouse=True, scope="session")
 def _poison():
-    """Fill every output and workspace with NaN first, so that a missed element shows."""
-    from wavenorm._runtime import launch
+    from support import poisoned
 
-    allocator = launch._allocator
-
-    def poisoning(spec, zeroed):
-        allocate = allocator(spec, zeroed)
-        return (
-            allocate
-            if zeroed
-            else lambda: allocate().fill_(torch.nan if spec.dtype.is_floating_point else 0xFF)
-        )
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "_allocator", poisoning)
+    with poisoned():
         yield
 
 

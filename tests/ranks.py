@@ -1,27 +1,32 @@
 """One rank of test_distributed.py. Each makes the same whole tensors, and checks its share of the results."""
 
 import collections
+import contextlib
 import copy
 import os
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from spellings import assert_same_outcome, rstd
-from support import BF16, DEVICE, F32, ON_GPU, as_leaf, channels_last, leaf, randn
+from support import BF16, DEVICE, F32, ON_GPU, as_leaf, channels_last, leaf, poisoned, randn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.utils.flop_counter import FlopCounterMode
 
 import wavenorm as wn
 from wavenorm._runtime.launch import Executable
 
 calls = collections.Counter()
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def count(owner, name):
@@ -29,16 +34,17 @@ def count(owner, name):
     setattr(owner, name, lambda *args, **kwargs: calls.update([name]) or function(*args, **kwargs))
 
 
-def close(actual, expected):
+def close(actual, expected, mean=0.0):
+    """A statistic's rounding grows with the mean, and shifts every value."""
     for ours, theirs in zip(actual, expected, strict=True):
         if theirs.numel():
             unit = torch.finfo(theirs.dtype).eps
             torch.testing.assert_close(
-                ours, theirs, rtol=2 * unit, atol=4e-6 * max(theirs.abs().max().item(), 1)
+                ours, theirs, rtol=2 * unit, atol=(4e-6 + unit * mean) * max(theirs.abs().max().item(), 1)
             )
 
 
-def check_sync(sizes, shape, dtype=F32, last=False, mean=0.0, patched=False, **options):
+def check_sync(sizes, shape, dtype=F32, last=False, mean=0.0, patched=False, mode=None, runs=True, **options):
     """Compare with one process that holds every rank's batch."""
     options = {"device": DEVICE, "dtype": torch.promote_types(dtype, F32), **options}
     alone = {2: wn.nn.BatchNorm1d, 4: wn.nn.BatchNorm2d}[len(shape) + 1](shape[0], **options)
@@ -58,18 +64,17 @@ def check_sync(sizes, shape, dtype=F32, last=False, mean=0.0, patched=False, **o
     for _ in range(2):
         expected, expected_sums = step(alone, *whole)
         calls.clear()
-        actual, sums = step(synced, *(each.split(sizes)[rank] for each in whole))
-        assert (calls["all_gather"], calls["all_reduce"]) == (1, 1)
-        assert calls["run"] == (0 if dtype == torch.float64 else 3 + bool(sizes[rank]))
+        with mode or contextlib.nullcontext():
+            actual, sums = step(synced, *(each.split(sizes)[rank] for each in whole))
+        assert (calls[GATHER], calls["all_reduce"], calls["run"]) == (1, 1, 5 * runs)
         for each in sums:
             dist.all_reduce(each)
-        if not mean:
-            close([*actual, *sums], [*(each.split(sizes)[rank] for each in expected), *expected_sums])
+        close([*actual, *sums], [*(each.split(sizes)[rank] for each in expected), *expected_sums], mean)
         assert actual[0].is_contiguous() != last or sizes[rank] == 0
         torch.testing.assert_close(synced.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-6)
     calls.clear()
     synced.eval()(whole[0][:2] if sum(sizes) else randn(2, *shape))
-    assert calls["all_gather"] == 0
+    assert calls[GATHER] == 0
 
 
 def check_syncs():
@@ -81,8 +86,33 @@ def check_syncs():
     check_sync(uneven, (6, 5, 5), last=True, patched=True)
     check_sync(uneven, (3, 6, 6), mean=1000.0)
     check_sync([0] * world, (3, 2, 2))
+    check_sync(uneven, (3, 2, 2), patched=True, mode=DEVICE)
     with mock.patch.dict(os.environ, WAVENORM_STRICT="0"):
-        check_sync(uneven, (4, 3, 3), torch.float64, activation="gelu")
+        check_sync(uneven, (4, 3, 3), torch.float64, runs=False, activation="gelu")
+        # One rank runs plain PyTorch, and the others the kernels.
+        profiler = FlopCounterMode(display=False) if rank == 1 else None
+        check_sync(uneven, (4, 3, 3), patched=True, mode=profiler, runs=rank != 1, momentum=None)
+
+
+def check_groups_and_refusals():
+    module, input = wn.nn.SyncBatchNorm(3, device=DEVICE), leaf(4, 3)
+    with pytest.raises(ValueError, match="no double backward"):
+        torch.autograd.grad(module(input).sum(), input, create_graph=True)
+    before = module.running_var.clone()
+    assert not module(input[: rank == 0]).any()
+    assert torch.equal(module.running_var, before)
+    with pytest.raises(ValueError, match="on plain tensors"):
+        module(distribute_tensor(input, mesh, [Shard(0)]))
+    with pytest.raises(TypeError, match="process_group must be"):
+        wn.sync_batch_norm(input, None, None, training=True, process_group=[0, 1])
+
+    pair = {"training": True, "process_group": dist.new_group([0, 1])}
+    if rank < 2:
+        found = wn.sync_batch_norm(input.chunk(2)[rank], None, None, **pair)
+        close([found], [wn.batch_norm(input, None, None, training=True).chunk(2)[rank]])
+    else:
+        with pytest.raises(ValueError, match="rank 2 is not a member"):
+            wn.sync_batch_norm(input, None, None, **pair)
 
 
 def check_dtensors():
@@ -104,9 +134,32 @@ def check_dtensors():
         grads = torch.autograd.grad(
             output, list(tensors.values()), distribute_tensor(grad, mesh, [Shard(axis)])
         )
-        assert (forward.get_total_counts(), output.placements) == (2 * (axis == 3), (Shard(axis),))
+        assert forward.get_total_counts() == 2 * (axis == 3)
+        assert output.placements == (Replicate() if axis == 3 else Shard(axis),)
         assert (grads[3].placements, calls["run"]) == ((Replicate() if axis == 3 else Partial(),), 2)
         close([each.full_tensor() for each in (output, total, *grads)], expected)
+
+
+def check_placements():
+    input, weight = randn(3, 2 * world, 8), randn(8)
+    expected, shared = wn.rms_norm(input, 8, weight), distribute_tensor(weight, mesh, [Replicate()])
+    by_batch, by_sequence = (distribute_tensor(input, mesh, [Shard(axis)]) for axis in (0, 1))
+
+    turned = wn.rms_norm(by_batch.transpose(0, 1), 8, shared, memory_format=torch.preserve_format)
+    assert turned.stride() == input.transpose(0, 1).stride()
+    with CommDebugMode() as flattened:
+        tokens = wn.rms_norm(by_sequence.view(-1, 8), 8, shared)
+    assert flattened.get_total_counts() == 0
+    summed = wn.rms_norm(DTensor.from_local(input * (rank == 1), mesh, [Partial()]), 8, shared)
+    with implicit_replication():
+        implicit = wn.rms_norm(by_sequence, 8, weight)
+    grid = init_device_mesh(DEVICE.type, (1, world))
+    tiled = wn.rms_norm(
+        distribute_tensor(input, grid, [Shard(0), Shard(1)]), 8, distribute_tensor(weight, grid)
+    )
+    norm = torch.compile(lambda x, w: wn.rms_norm(x, (8,), w), backend="eager", fullgraph=True, dynamic=True)
+    found = turned.transpose(0, 1), tokens, summed, implicit, tiled, norm(by_sequence, shared)
+    close([each.full_tensor().view_as(input) for each in found], [expected] * len(found))
 
 
 class Norm(nn.Module):
@@ -152,10 +205,13 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     mesh = init_device_mesh(DEVICE.type, (world,))
-    for counted in ((dist, "all_gather"), (dist, "all_reduce"), (Executable, "run")):
+    for counted in ((dist, GATHER), (dist, "all_reduce"), (Executable, "run")):
         count(*counted)
-    check_syncs()
+    with poisoned():
+        check_syncs()
+        check_groups_and_refusals()
     check_dtensors()
+    check_placements()
     check_training(nn.parallel.DistributedDataParallel, lambda x: x.chunk(world)[rank], world)
     check_training(lambda model: fully_shard(model, mesh=mesh), lambda x: x.chunk(world)[rank], world)
     styles = dict.fromkeys("01", SequenceParallel())

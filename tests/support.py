@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from wavenorm._rewrite.backend import rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
 from wavenorm._routing import executables
 from wavenorm._routing.caches import forget_plans
+from wavenorm._runtime import launch
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
@@ -99,3 +101,18 @@ def rewritten(function, **options):
 
     torch.compiler.reset()
     return torch.compile(function, backend=backend, fullgraph=True, **options), decisions
+
+
+def poisoned():
+    """Fill every output and workspace with NaN first, so that a missed element shows."""
+
+    def poisoning(spec, zeroed):
+        allocate = allocator(spec, zeroed)
+        return (
+            allocate
+            if zeroed
+            else lambda: allocate().fill_(torch.nan if spec.dtype.is_floating_point else 0xFF)
+        )
+
+    allocator = launch._allocator
+    return mock.patch.object(launch, "_allocator", poisoning)

@@ -24,12 +24,15 @@ def test_wide_loads_no_spills_and_enough_shared_memory(target):
     for case, kernels in compiled("resources", target).items():
         family = "channel" if case.startswith("channel") else "row"
         names = {f"{family}_forward", f"{family}_forward" if "quantized" in case else f"{family}_backward"}
-        assert {each["kernel"] for each in kernels} >= ({"gemm"} if case.startswith("product") else names)
+        names = {"product": {"gemm"}, "ranks": {"channel_forward"}}.get(case.split()[0], names)
+        assert {each["kernel"] for each in kernels} >= names
         assert bool(kernels[0]["matrix"]) == case.startswith("product")
         assert kernels[0]["converts"] == (case == NATIVE_FP8.get(target))
         for each in kernels:
             assert each["waits_first"], (case, each)
-            narrow = each["load_bytes"] < ALIGNMENT.get(case, 16) and not each["merges"]
+            # NVIDIA's PTX repeats a parameter's loads for each value, so counting them tells little there.
+            width = each["usual_load_bytes" if target.startswith("gfx") else "load_bytes"]
+            narrow = width < ALIGNMENT.get(case, 16) and not each["merges"]
             spills = each["spills"] > 0 and (target.startswith("gfx") or not case.startswith("wide"))
             if narrow or spills or each["shared_bytes"] > TARGETS[target].shared_bytes - 1024:
                 faults.append((case, each))

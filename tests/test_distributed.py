@@ -46,11 +46,13 @@ def test_converting_keeps_tensors_options_and_the_mode():
     model = nn.Sequential(
         nn.Sequential(nn.BatchNorm2d(3, 0.1)), wn.nn.BatchNorm1d(4, activation="relu")
     ).eval()
+    model[1].qconfig = "kept"
     state = model.state_dict(keep_vars=True)
     converted = wn.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     first, second = converted[0][0], converted[1]
     assert all(isinstance(each, nn.SyncBatchNorm) and not each.training for each in (first, second))
     assert (type(first), first.eps, second.activation) == (wn.nn.SyncBatchNorm, 0.1, "relu")
+    assert second.qconfig == "kept"
     assert all(each is state[name] for name, each in converted.state_dict(keep_vars=True).items())
 
 

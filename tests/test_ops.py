@@ -129,8 +129,8 @@ def test_a_plan_from_meta_tensors_runs_on_real_ones(request):
 
 
 def test_after_an_add_the_backward_plan_reads_the_sum():
-    given = {"input": leaf(5, 64), "residual": leaf(5, 64), "weight": leaf(64)}
-    grads = {"grad_output": randn(5, 64), "grad_sum": randn(5, 64)}
+    given = {"input": leaf(300, 64), "residual": leaf(300, 64), "weight": leaf(64)}
+    grads = {"grad_output": randn(300, 64), "grad_sum": randn(300, 64)}
     plan = wn.plan(wn.add_rms_norm, normalized_shape=64, **given)
     tensors = {**given, **like(plan.outputs)}
     plan.execute(tensors, workspace(plan))
@@ -143,6 +143,7 @@ def test_after_an_add_the_backward_plan_reads_the_sum():
     expected = torch.autograd.grad(results, (given["input"], given["weight"]), tuple(grads.values()))
     torch.testing.assert_close(tuple(outputs.values()), expected, rtol=0, atol=0)
     assert str(plan.backward).startswith("backward on")
+    assert plan.backward.launches[-1].kernel == "sum_partials"
 
 
 def test_a_default_device_changes_nothing():

@@ -103,4 +103,4 @@ def test_resources_count_shared_memory_and_are_not_misled_by_a_weights_loads():
     assembly = report + "buffer_load_ushort\n" * 16 + "buffer_load_dwordx4\n" * 2
     compiled = SimpleNamespace(asm={"amdgcn": assembly}, metadata=SimpleNamespace(shared=30000))
     found = read_resources(compiled, SimpleNamespace(kernel="", num_warps=4), named_target("gfx942"))
-    assert (found.occupancy, found.load_bytes) == (2, 2)
+    assert (found.occupancy, found.load_bytes, found.usual_load_bytes) == (2, 16, 2)

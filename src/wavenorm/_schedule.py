@@ -42,6 +42,16 @@ class Launch:
         return f"{self.kernel}: grid {grid}, {self.num_warps} warps, tile {self.tile[0]} x {self.tile[1]}"
 
 
+def redirected(launch: Launch, operand: str, tensor: str) -> Launch:
+    """Return a launch in which an operand, if it addresses the tensor of its own name, addresses another."""
+    operands: Any = launch._operands
+    if (found := getattr(operands, operand, None)) is None or found.pointer != operand:
+        return launch
+    return dataclasses.replace(
+        launch, _operands=operands._replace(**{operand: found._replace(pointer=tensor)})
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffers:
     """The tensors of a pass, by name."""
@@ -86,13 +96,8 @@ class Schedule:
         def specs(named: Mapping[str, Spec]) -> dict[str, Spec]:
             return {new if name == old else name: spec for name, spec in named.items()}
 
-        def launch(each: Launch) -> Launch:
-            operands = (
-                one._replace(pointer=new) if one and one.pointer == old else one for one in each._operands
-            )
-            return dataclasses.replace(each, _operands=type(each._operands)(*operands))
-
+        launches = tuple(redirected(each, old, new) for each in self.launches)
         buffers = dataclasses.replace(
             self.buffers, inputs=specs(self.buffers.inputs), copies=specs(self.buffers.copies)
         )
-        return dataclasses.replace(self, buffers=buffers, launches=tuple(map(launch, self.launches)))
+        return dataclasses.replace(self, buffers=buffers, launches=launches)

@@ -1,6 +1,7 @@
 """BatchNorm's steps on one rank's share of a batch, between which the ranks exchange their sums.
 
-With the whole batch's statistics in hand, applying and summing are those of a frozen norm.
+Each step has its kernels and its plain PyTorch. They exchange the same values, so ranks may differ in
+which they run. With the whole batch's statistics in hand, summing is that of a frozen norm.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wavenorm._channels import planner, reference
-from wavenorm._channels.norm import ChannelNorm, Inputs, Request
+from wavenorm._channels.norm import RUNNING, ChannelNorm, Inputs, Request
 from wavenorm._routing import executables
 from wavenorm._routing.family import present
 from wavenorm._runtime import dispatch
@@ -18,23 +19,44 @@ from wavenorm._runtime.launch import Executable
 Tensors = Mapping[str, Tensor]
 
 
-def moments(input: Tensor, norm: ChannelNorm) -> tuple[Tensor, Tensor]:
-    """Return each channel's mean and centred sum of squares. With no values, both are zero."""
-    count, measuring = input.numel() // max(input.shape[1], 1), norm._replace(momentum=None)
-    if count == 0:
-        zeros = input.new_zeros(input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
-        return zeros, zeros
-    found = _run(planner.plan_measure, measuring, {"input": input})
-    found = found or reference.statistics(Inputs(input, *[None] * 8), measuring)
-    mean = found["mean"][0]
-    return mean, found["variance"][0] * (count - 1) if count > 1 else torch.zeros_like(mean)
+def share(input: Tensor, norm: ChannelNorm) -> Tensor:
+    """Return each channel's count, mean and centred sum of squares. With no values, all are zero."""
+    measuring = norm._replace(momentum=None)
+    if found := _run(planner.plan_measure, measuring, {"input": input}):
+        return found["share"]
+    count, found = (
+        input.numel() // max(input.shape[1], 1),
+        reference.statistics(Inputs(input, *[None] * 8), measuring),
+    )
+    mean, zeros = found["mean"][0], torch.zeros_like(found["mean"][0])
+    squares = found["variance"][0] * (count - 1) if count > 1 else zeros
+    return torch.stack([zeros + count, mean if count else zeros, squares], 1)
 
 
-def apply(inputs: Inputs[Tensor], norm: ChannelNorm) -> Tensors:
-    """Return the output, `mean` and `rstd`, where the running statistics are the whole batch's."""
-    frozen = _frozen(norm)
-    found = _run(planner.plan_forward, frozen, present(inputs._fields, inputs), True)
-    return found or reference.channel_norm(inputs, frozen) | reference.statistics(inputs, frozen)
+def merge(shares: Tensor, inputs: Inputs[Tensor], norm: ChannelNorm) -> Tensors:
+    """Return the whole batch's `mean`, `rstd` and `total` count, and move the running statistics."""
+    names = () if norm.momentum is None else (*RUNNING, "batches")
+    tensors = {"input": shares, **present(names, [getattr(inputs, name) for name in names])}
+    if found := _run(planner.plan_merge, norm, tensors):
+        return {name: found[name] for name in ("mean", "rstd", "total")}
+    counts, means, parts = shares.unbind(2)
+    count = counts.sum(0, keepdim=True).clamp(min=1)
+    mean = (means * counts).sum(0, keepdim=True) / count
+    squares = (parts + counts * (means - mean).square()).sum(0, keepdim=True)
+    if norm.momentum is not None:
+        measured = zip((mean, squares / (count - 1)), RUNNING, strict=True)
+        reference.move(
+            inputs, norm, [new.where(count > 1, getattr(inputs, name))[0] for new, name in measured]
+        )
+    return {"mean": mean, "rstd": torch.rsqrt(squares / count + norm.eps), "total": count}
+
+
+def apply(inputs: Inputs[Tensor], norm: ChannelNorm, mean: Tensor, rstd: Tensor) -> Tensor:
+    """Return the output."""
+    tensors = present(inputs._fields[:4], inputs[:4]) | {"mean": mean, "rstd": rstd}
+    if found := _run(planner.plan_apply, norm._replace(momentum=None), tensors):
+        return found["output"]
+    return reference.applied(inputs, norm, mean, rstd)
 
 
 def sums(saved: Tensors, norm: ChannelNorm, request: Request) -> Tensors:
@@ -49,7 +71,7 @@ def input_gradient(
     saved: Tensors, norm: ChannelNorm, request: Request, drift: Tensor, stretch: Tensor
 ) -> Tensor:
     """Return `rstd * (grad * weight - drift - x * stretch)`, for a request of that alone."""
-    means = {"drift": drift[None], "stretch": stretch[None]}
+    means = {"drift": drift, "stretch": stretch}
     found = _run(planner.plan_apply_backward, norm._replace(momentum=None), {**saved, **means}, request)
     if found is not None:
         return found["grad_input"]
@@ -66,15 +88,16 @@ def _frozen(norm: ChannelNorm) -> ChannelNorm:
 
 
 def _run(
-    plan: executables.Planner, norm: ChannelNorm, tensors: Tensors, *details: Request | bool
+    plan: executables.Planner, norm: ChannelNorm, tensors: Tensors, *details: Request
 ) -> dict[str, Tensor] | None:
     """Run a step's kernels, or return None if the reference must."""
     if dispatch.disabled():
         return None
     executable: Executable | str = "the ranks' steps take plain tensors, outside any tracer"
-    if dispatch.direct(tensors.values()):
-        executable = executables.planned(plan, norm, tensors, *details)
-    if isinstance(executable, str):
-        dispatch.report_fallback(executable, tensors["input"].device.type)
-        return None
-    return executable.run(dict(tensors))
+    with dispatch.past_default_device(tensors.values()):
+        if dispatch.direct(tensors.values()):
+            executable = executables.planned(plan, norm, tensors, *details)
+        if not isinstance(executable, str):
+            return executable.run(dict(tensors))
+    dispatch.report_fallback(executable, tensors["input"].device.type)
+    return None

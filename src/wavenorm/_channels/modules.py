@@ -166,6 +166,8 @@ class SyncBatchNorm(_BatchNorm, torch.nn.SyncBatchNorm):
             converted = cls(module.num_features, *settings, device="meta", **options).train(module.training)
             for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
                 setattr(converted, name, getattr(module, name))
+            if hasattr(module, "qconfig"):
+                converted.qconfig = module.qconfig
         for name, child in module.named_children():
             converted.add_module(name, cls.convert_sync_batchnorm(child, process_group))
         return converted

@@ -1,15 +1,18 @@
 """Turns a channel norm and a target into launches and buffers. Nothing here touches a device."""
 
+import dataclasses
 from collections.abc import Mapping
+
+import torch
 
 from wavenorm._channels.buffers import backward_outputs, forward_outputs, statistic
 from wavenorm._channels.grid import Grid, addressed, operand
 from wavenorm._channels.norm import PARAMETERS, RUNNING, ChannelNorm, Request
 from wavenorm._channels.problem import FULL_SIZE, ChannelProblem, describe
-from wavenorm._channels.tiles import fold, split_tiling, whole_tiling
+from wavenorm._channels.tiles import MAX_PARTIALS, Tiling, fold, split_tiling, whole_tiling
 from wavenorm._channels.tuned import tuned
 from wavenorm._kernels.arguments import Operand
-from wavenorm._layout import Spec
+from wavenorm._layout import Spec, dense
 from wavenorm._planning import Sum, finish, floats, partial, sum_launch, without
 from wavenorm._schedule import Buffers, Launch, Schedule
 from wavenorm._target import Target
@@ -22,34 +25,62 @@ def plan_forward(norm: ChannelNorm, inputs: Mapping[str, Spec], statistics: bool
     outputs = forward_outputs(norm, inputs, statistics)
     if inputs["input"].numel == 0:
         return Schedule(target.name, Buffers(inputs, outputs))
-    updated = () if norm.momentum is None else RUNNING
-    read = inputs if norm.frozen or updated else without(inputs, *RUNNING, "batches")
+    read = inputs if norm.frozen or norm.momentum is not None else without(inputs, *RUNNING, "batches")
     work = _Pass(describe(norm, {**read, **outputs}), target, merges=not norm.frozen)
-    for name in updated:
-        work.operands[name.replace("running", "next")] = work.summed_over_samples(name)
-
-    grid = work.grid
+    grid, updated = work.grid, work.move_running()
     if norm.frozen:
         launches = [grid.tile_by_tile().stream(work.operands, measure=False, merge=False, apply=True)]
     elif work.whole:
         launches = [grid.stream(work.operands, measure=True, merge=True, apply=True)]
     else:
         work.add_intermediates(3, *(() if statistics else ("mean", "rstd")))
-        launches = [
-            *_measure(work),
-            grid.tile_by_tile().stream(
-                work.only(*FULL_SIZE, *PARAMETERS, "mean", "rstd"), measure=False, merge=False, apply=True
-            ),
-        ]
+        launches = [*_measure(work), _apply(work)]
     return work.finish(launches, Buffers(inputs, outputs, work.scratch, updated=updated))
 
 
 def plan_measure(norm: ChannelNorm, inputs: Mapping[str, Spec], target: Target) -> Schedule:
-    """Plan only the statistics of an input that is not empty: `mean` and the unbiased `variance`."""
-    outputs = dict.fromkeys(("mean", "rstd", "variance"), statistic(norm, inputs["input"]))
-    work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
+    """Plan only a rank's `share`: each channel's count, mean and centred squares."""
+    input = inputs["input"]
+    outputs = {"share": dense((input.shape[1], 3), torch.float32, input.device)}
+    if input.numel == 0:
+        return Schedule(target.name, Buffers(inputs, outputs))
+    work = _Pass(describe(norm, inputs), target, merges=False)
     work.add_intermediates(3)
+    work.operands["share"] = addressed("share")
     return work.finish(_measure(work), Buffers(inputs, outputs, work.scratch))
+
+
+def plan_merge(norm: ChannelNorm, inputs: Mapping[str, Spec], target: Target) -> Schedule:
+    """Plan `mean`, `rstd`, the `total` count and the running statistics. The input is the ranks' shares."""
+    shares = inputs["input"]
+    ranks, channels, _ = shares.shape
+    if ranks > MAX_PARTIALS:
+        return Schedule(target.name, reason=f"one launch merges at most {MAX_PARTIALS:,} ranks")
+    batch = dense((ranks, channels), torch.float32, shares.device)
+    outputs = dict.fromkeys(("mean", "rstd", "total"), statistic(norm, batch))
+    if channels == 0:
+        return Schedule(target.name, Buffers(inputs, outputs))
+    work = _Pass(describe(norm, {**inputs, **outputs, "input": batch}), target, merges=False)
+    updated = work.move_running()
+    grid = dataclasses.replace(work.grid, tiling=Tiling(work.grid.tiling.shape, splits=ranks))
+    merge = grid.merge({**without(work.operands, "input"), "partials": addressed("input")})
+    # The kernel takes a channel's splits side by side.
+    copies = {"input": dense(shares.shape, torch.float32, shares.device, (1, 0, 2))}
+    return work.finish([merge], Buffers(inputs, outputs, copies=copies, updated=updated))
+
+
+def plan_apply(norm: ChannelNorm, inputs: Mapping[str, Spec], target: Target) -> Schedule:
+    """Plan only the output, from a `mean` and an `rstd` that are among the inputs."""
+    outputs = forward_outputs(norm, inputs, False)
+    if inputs["input"].numel == 0:
+        return Schedule(target.name, Buffers(inputs, outputs))
+    work = _Pass(describe(norm, {**inputs, **outputs}), target, merges=False)
+    return work.finish([_apply(work)], Buffers(inputs, outputs))
+
+
+def _apply(work: "_Pass") -> Launch:
+    operands = work.only(*FULL_SIZE, *PARAMETERS, "mean", "rstd")
+    return work.grid.tile_by_tile().stream(operands, measure=False, merge=False, apply=True)
 
 
 def _measure(work: "_Pass") -> list[Launch]:
@@ -153,6 +184,13 @@ class _Pass:
         for name in statistics:
             self.scratch[name] = statistic(problem.norm, input)
             self.operands[name] = operand(problem, name, self.scratch[name])
+
+    def move_running(self) -> tuple[str, ...]:
+        """Add the operands that take the running statistics' new values, if they move. Return their names."""
+        updated = () if self.grid.problem.norm.momentum is None else RUNNING
+        for name in updated:
+            self.operands[name.replace("running", "next")] = self.summed_over_samples(name)
+        return updated
 
     def summed_over_samples(self, name: str, splits: int = 1) -> Operand:
         """Return where each split of each sample stores its share of a tensor, to be summed at the end."""

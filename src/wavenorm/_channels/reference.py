@@ -13,11 +13,15 @@ from wavenorm._layout import holds, stored_like
 
 def channel_norm(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> dict[str, torch.Tensor]:
     """Return the output, and the statistics if `track` will need them."""
-    y = _affine(_normalized(inputs, norm), inputs)
-    if norm.activation is not None:
-        y = ACTIVATIONS[norm.activation](y)
-    output = stored_like(y, inputs.input, norm.out_dtype, norm.memory_format)
+    output = _output(_normalized(inputs, norm), inputs, norm)
     return {"output": output} if norm.momentum is None else {"output": output, **statistics(inputs, norm)}
+
+
+def applied(
+    inputs: Inputs[torch.Tensor], norm: ChannelNorm, mean: torch.Tensor, rstd: torch.Tensor
+) -> torch.Tensor:
+    """Return the output for statistics that are given."""
+    return _output(_standardized(_biased(inputs), mean, rstd), inputs, norm)
 
 
 def statistics(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> dict[str, torch.Tensor]:
@@ -59,11 +63,7 @@ def gradients(
         views = {name: saved[name].view_as(saved[name]) for name in Inputs._fields if name in saved}
         inputs: Inputs[Any] = Inputs(*map(views.get, Inputs._fields))
         h = _biased(inputs)
-        x = (
-            (h - _lined_up(saved["mean"], h)) * _lined_up(saved["rstd"], h)
-            if norm.frozen
-            else _normalized(inputs, norm)
-        )
+        x = _standardized(h, saved["mean"], saved["rstd"]) if norm.frozen else _normalized(inputs, norm)
         z = _affine(x, inputs)
         grad = grad.to(z.dtype)
         if norm.activation is not None:
@@ -107,10 +107,21 @@ def _normalized(inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> torch.Tensor
     h = _biased(inputs)
     if norm.frozen:
         found = statistics(inputs, norm)
-        return (h - _lined_up(found["mean"], h)) * _lined_up(found["rstd"], h)
+        return _standardized(h, found["mean"], found["rstd"])
     sets = _by_set(h, norm)
     x = F.layer_norm(sets, sets.shape[-1:], eps=norm.eps)
     return x.reshape(h.transpose(0, 1).shape).transpose(0, 1) if norm.pooled else x.reshape(h.shape)
+
+
+def _standardized(h: torch.Tensor, mean: torch.Tensor, rstd: torch.Tensor) -> torch.Tensor:
+    return (h - _lined_up(mean, h)) * _lined_up(rstd, h)
+
+
+def _output(x: torch.Tensor, inputs: Inputs[torch.Tensor], norm: ChannelNorm) -> torch.Tensor:
+    y = _affine(x, inputs)
+    if norm.activation is not None:
+        y = ACTIVATIONS[norm.activation](y)
+    return stored_like(y, inputs.input, norm.out_dtype, norm.memory_format)
 
 
 def _affine(y: torch.Tensor, inputs: Inputs[torch.Tensor]) -> torch.Tensor:

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from wavenorm._activations import Activation
-from wavenorm._channels import checks, local_steps, reference
+from wavenorm._channels import checks, local_steps
 from wavenorm._channels.family import CHANNELS
-from wavenorm._channels.norm import RUNNING, ChannelNorm, Inputs, Request
+from wavenorm._channels.norm import Inputs, Request
+from wavenorm._errors import ArgumentError
 from wavenorm._routing.call import call, checked
 from wavenorm._routing.family import present
+from wavenorm._runtime import dispatch
 
 
 def sync_batch_norm(
@@ -44,16 +46,31 @@ def sync_batch_norm(
 
 def call_synced(inputs: tuple[Any, ...], options: tuple[Any, ...], group: Any) -> Tensor:
     """Make a call of the family. It exchanges statistics if it measures any, and there is another rank."""
-    named, joined = checks.Options(*options), dist.is_available() and dist.is_initialized()
-    if named.training and joined and dist.get_world_size(group) > 1:
+    named = checks.Options(*options)
+    if named.training and has_peers(group):
         return across_ranks(Inputs(*inputs), named, group)
     return call(CHANNELS, inputs, options)
+
+
+def has_peers(group: Any) -> bool:
+    """Return whether this process has joined a group with other ranks in it."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ArgumentError(f"rank {dist.get_rank()} is not a member of process_group")
+    if not (group is None or isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"process_group must be a torch.distributed.ProcessGroup or None, but got {group!r}")
+    return dist.get_world_size(group) > 1
 
 
 @_disable_dynamo
 def across_ranks(inputs: Inputs[Any], options: checks.Options, group: Any) -> Tensor:
     """Check a training call, and make it with the collectives."""
     norm = checked(CHANNELS, inputs, options._replace(shared=True))
+    if dispatch.unsupported_subclass(inputs) or dispatch.transformed():
+        raise ArgumentError(
+            "ranks share a BatchNorm on plain tensors, outside torch.func and forward-mode autograd"
+        )
     return _Synced.apply(inputs.input, inputs.post_residual, inputs.weight, inputs.bias, inputs, norm, group)
 
 
@@ -61,29 +78,24 @@ class _Synced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         inputs, norm, group = arguments[4:]
-        count, mean, squares = _merged(inputs.input, norm, group)
-        whole = inputs._replace(running_mean=mean, running_var=squares / count.clamp(min=1), batches=None)
-        found = local_steps.apply(whole, norm)
-        if norm.momentum is not None:
-            # If every rank is empty, the running statistics move towards themselves.
-            measured = zip((mean, squares / (count - 1).clamp(min=1)), RUNNING, strict=True)
-            reference.move(
-                inputs, norm, [new.where(count > 0, getattr(inputs, name)) for new, name in measured]
-            )
-        saved, ctx.details, _ = CHANNELS.keep({**inputs._asdict(), **found}, norm, ())
-        ctx.save_for_backward(*saved, count)
+        merged = local_steps.merge(_gathered(local_steps.share(inputs.input, norm), group), inputs, norm)
+        output = local_steps.apply(inputs, norm, merged["mean"], merged["rstd"])
+        saved, ctx.details, _ = CHANNELS.keep({**inputs._asdict(), **merged, "output": output}, norm, ())
+        ctx.save_for_backward(*saved, merged["total"])
         ctx.norm, ctx.group = norm, group
-        return found["output"]
+        return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise ArgumentError(
+                "a BatchNorm that ranks share has no double backward, so create_graph must be False"
+            )
         *kept, count = ctx.saved_tensors
         saved = present(CHANNELS.backward_inputs, (grad, *kept))
         # The ranks exchange the parameters' gradients before those are rounded, whether or not there are any.
         for name, absent in (("weight", 1), ("bias", 0)):
-            default = count.new_full((grad.shape[1],), absent)
-            saved[name] = saved[name].to(count.dtype) if name in saved else default
+            saved[name] = saved[name].to(count.dtype) if name in saved else torch.full_like(count[0], absent)
 
         def request(*names: str) -> Request:
             return Request(tuple(name in names for name in Inputs._fields[:-1]), *ctx.details)
@@ -94,19 +106,15 @@ class _Synced(torch.autograd.Function):
         if "input" in needed:
             totals = torch.stack([found["bias"], found["weight"]])
             dist.all_reduce(totals, group=ctx.group)
-            drift, stretch = totals * (saved["weight"] / count.clamp(min=1))
+            drift, stretch = (totals * (saved["weight"] / count)).split(1)
             found["input"] = local_steps.input_gradient(saved, ctx.norm, request("input"), drift, stretch)
         return *(found[name] if name in needed else None for name in names), None, None, None
 
 
-def _merged(input: Tensor, norm: ChannelNorm, group: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the whole batch's count, means and centred squares. The host never reads the count."""
-    mean, squares = local_steps.moments(input, norm)
-    channels = input.shape[1]
-    ours = torch.cat([mean.new_full((1,), input.numel() // max(channels, 1)), mean, squares])
-    everyones = ours.new_empty(dist.get_world_size(group), len(ours))
-    dist.all_gather(list(everyones), ours, group=group)
-    counts, means, parts = everyones.split([1, channels, channels], 1)
-    count = counts.sum()
-    mean = (means * (counts / count.clamp(min=1))).sum(0)
-    return count, mean, (parts + counts * (means - mean).square()).sum(0)
+def _gathered(share: Tensor, group: Any) -> Tensor:
+    """Return every rank's share, along a new first axis."""
+    shares = share.new_empty(dist.get_world_size(group), *share.shape)
+    # torch 2.13 has a new name for it, and warns about the old.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(shares.flatten(0, 1), share, group=group)
+    return shares

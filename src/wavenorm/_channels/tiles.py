@@ -26,7 +26,7 @@ _MIN_SPLIT_WIDTH = 128
 # A program that takes fewer columns than this ends so soon that an idle last round costs little.
 _SHORT_WIDTH = 1024
 # The partial results of a channel that one merging tile holds.
-_MAX_PARTIALS = 2048
+MAX_PARTIALS = 2048
 _MERGED_VALUES = 4096
 _SECTOR_BYTES = 32
 
@@ -87,7 +87,7 @@ def _filling_tiling(problem: ChannelProblem, tiling: Tiling, across: int, target
 def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
     """Turn small planes into rows of pixels, if reading plane by plane would waste parts of sectors."""
     folded = problem.folded()
-    if folded is None or folded.width < _MIN_SPLIT_WIDTH or folded.spread > _MAX_PARTIALS:
+    if folded is None or folded.width < _MIN_SPLIT_WIDTH or folded.spread > MAX_PARTIALS:
         return problem
     plane_bytes = folded.spread * problem.itemsize
     ragged = plane_bytes % _SECTOR_BYTES or plane_bytes < 4 * _SECTOR_BYTES
@@ -125,7 +125,7 @@ def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
 def most_splits(problem: ChannelProblem, shape: Shape) -> int:
     """Return how many splits leave each a whole tile, and one merging tile all their results."""
-    return min(problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), _MAX_PARTIALS // problem.spread)
+    return min(problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), MAX_PARTIALS // problem.spread)
 
 
 def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:
@@ -136,7 +136,7 @@ def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
 def merge_tiling(problem: ChannelProblem, partials: int, target: Target) -> Tiling:
     """Hold each channel's partial results in one row. Blocks go up in fours, so that few are compiled."""
-    block = min(pow4(partials), _MAX_PARTIALS)
+    block = min(pow4(partials), MAX_PARTIALS)
     slots = min(pow2(problem.members), _MERGED_VALUES // block)
     threads = MIN_WAVES * target.wave
     # Latency sets this launch's time, so a program takes no more sets than give each thread a value.

@@ -44,6 +44,9 @@ class ChannelForwardTensors(NamedTuple):
 
     `partials` holds (count, mean, squares) for each split of each row. The running statistics are
     read from `running_*`, and each sample's share of their new values goes to `next_*`.
+
+    Where ranks share a batch, a merge stores this rank's moments in `share`. The next merge has the
+    ranks for its splits, and stores in `total` how many values they hold together.
     """
 
     input: Operand | None = None
@@ -63,6 +66,8 @@ class ChannelForwardTensors(NamedTuple):
     variance: Operand | None = None
     next_mean: Operand | None = None
     next_var: Operand | None = None
+    share: Operand | None = None
+    total: Operand | None = None
 
 
 class ChannelBackwardTensors(NamedTuple):

@@ -73,28 +73,37 @@ def _measure(
 
 
 @triton.jit
-def _store_partials(
-    tensors: ChannelForwardTensors,
-    space: ChannelSpace,
-    program: Program,
-    rows: Rows,
-    count: tl.tensor,
-    moments: Moments,
-) -> None:
-    pointers = partial_pointers(tensors.partials, space, rows, program.split, program.splits, 3)
+def _store_partials(pointers: tl.tensor, rows: Rows, count: tl.tensor, moments: Moments) -> None:
     tl.store(pointers, tl.cast(count, tl.float32), rows.activations.mask)
     tl.store(pointers + 1, moments.mean, rows.activations.mask)
     tl.store(pointers + 2, moments.squares, rows.activations.mask)
 
 
 @triton.jit
+def _locate_partials(
+    tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
+) -> tl.tuple:
+    """Return their pointers and their mask. In a launch that only merges, the columns are the splits."""
+    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
+    pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 3)
+    return pointers, rows.activations.mask & (split < space.width)
+
+
+@triton.jit
+def _count_partials(
+    tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
+) -> tl.tensor:
+    """Return each channel's count of values, or one if it has none."""
+    pointers, mask = _locate_partials(tensors, space, rows, TILE)
+    return tl.maximum(tl.sum(tl.load(pointers, mask, other=0.0), TILE.axis, keep_dims=True), 1.0)
+
+
+@triton.jit
 def _merge_partials(
     tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, count: tl.tensor, TILE: tl.constexpr
 ) -> Moments:
-    """Return each channel's moments. In a launch that only merges, the columns are the splits."""
-    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
-    pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 3)
-    mask = rows.activations.mask & (split < space.width)
+    """Return each channel's moments."""
+    pointers, mask = _locate_partials(tensors, space, rows, TILE)
     parts = Moments(tl.load(pointers + 1, mask, other=0.0), tl.load(pointers + 2, mask, other=0.0))
     return merge_columns(parts, tl.load(pointers, mask, other=0.0), count, TILE)
 
@@ -169,8 +178,10 @@ def _store_statistics(
             momentum = tl.div_rn(1.0, tl.load(tensors.batches.pointer).to(tl.float32))
         mean = (1 - momentum) * load_statistic(tensors.running_mean, rows.sets) + momentum * moments.mean
         variance = (1 - momentum) * load_statistic(tensors.running_var, rows.sets) + momentum * unbiased
-        store_statistic(tensors.next_mean, rows.sets, tl.div_rn(mean, samples.to(tl.float32)), rows.first)
-        store_statistic(tensors.next_var, rows.sets, tl.div_rn(variance, samples.to(tl.float32)), rows.first)
+        # The host refuses a single value, unless only the device knows the count.
+        moves = rows.first if tensors.total is None else rows.first & (size > 1)
+        store_statistic(tensors.next_mean, rows.sets, tl.div_rn(mean, samples.to(tl.float32)), moves)
+        store_statistic(tensors.next_var, rows.sets, tl.div_rn(variance, samples.to(tl.float32)), moves)
     return rstd
 
 
@@ -258,13 +269,20 @@ def channel_forward(
         rstd = _store_statistics(tensors, rows, moments, size, samples, eps, momentum)
         _write(tensors, rows, columns, values, _line(tensors, rows, moments.mean, rstd), STEPS, "")
     elif STEPS.merge:
+        if tensors.total is not None:
+            count = _count_partials(tensors, space, rows, TILE)
+            size = count
+            store_statistic(tensors.total, rows.sets, count, rows.first)
         moments = _measure_sets(tensors, space, program, count, STEPS, TILE)
+        if tensors.share is not None:
+            _store_partials(partial_pointers(tensors.share, space, rows, 0, 1, 3), rows, count, moments)
         rstd = _store_statistics(tensors, rows, moments, size, samples, eps, momentum)
         if TILE.apply:
             _apply(tensors, space, program, moments.mean, rstd, STEPS, TILE)
     elif TILE.measure:
         measured, moments = _measure(tensors, space, program, rows, TILE)
-        _store_partials(tensors, space, program, rows, measured, moments)
+        pointers = partial_pointers(tensors.partials, space, rows, program.split, program.splits, 3)
+        _store_partials(pointers, rows, measured, moments)
     elif STEPS.frozen:
         mean = load_statistic(tensors.running_mean, rows.sets)
         rstd = tl.rsqrt(load_statistic(tensors.running_var, rows.sets) + eps)

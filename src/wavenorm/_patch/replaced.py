@@ -12,6 +12,7 @@ from torch import _C
 from torch.compiler import is_compiling
 
 from wavenorm._channels.modules import run_batch_norm
+from wavenorm._channels.sync import has_peers
 from wavenorm._patch import shortcut
 from wavenorm._patch.facts import derive, fact
 from wavenorm._patch.proof import Proof, prove
@@ -103,8 +104,14 @@ def subclass(original: Any, preserve_format: bool) -> Any:
 
     @functools.wraps(original.forward)
     def synced(self: torch.nn.Module, input: torch.Tensor) -> Any:
-        if REASON not in self.__dict__ or not dispatch.direct((input,)) or input.dim() < 2:
+        if REASON not in self.__dict__:
             return original.forward(self, input)
+        # torch exchanges other values. So under any mode or tracer, a rank with peers stays on this way.
+        if not (self.training and has_peers(self.process_group)):
+            with dispatch.past_default_device((input,)):
+                direct = dispatch.direct((input,))
+            if not direct:
+                return original.forward(self, input)
         last = input.dim() > 3 and is_channels_last(input)
         return run_batch_norm(self, input, None, (None, None, None if last else torch.contiguous_format))
 

@@ -21,7 +21,7 @@ from wavenorm._rows.norm import Inputs, RowNorm
 from wavenorm._rows.problem import RowProblem, describe, statistics_shape
 from wavenorm._rows.tiles.forward import forward_tiling, split_tiling
 from wavenorm._rows.tiles.shapes import Tiling
-from wavenorm._schedule import Buffers, Launch, Schedule
+from wavenorm._schedule import Buffers, Launch, Schedule, redirected
 from wavenorm._target import Target
 
 # The widest group that a block of every tile can hold.
@@ -75,8 +75,8 @@ def plan_forward(both: Any, inputs: Mapping[str, Spec], _statistics: bool, targe
     launches, scratch = _fused(
         last, format._replace(normalize=False), {**without(tensors, *read), "input": between}, target
     )
-    launches = [_renamed(each, "output") for each in first.launches] + [
-        _renamed(each, "input") for each in launches
+    launches = [redirected(each, "output", _BETWEEN) for each in first.launches] + [
+        redirected(each, "input", _BETWEEN) for each in launches
     ]
     scratch = {**first.buffers.scratch, **scratch, _BETWEEN: between}
     buffers = Buffers(inputs, outputs, scratch, first.buffers.copies, given, filled)
@@ -160,12 +160,3 @@ def _tiling(problem: RowProblem, format: Format, whole_rows: bool, target: Targe
 
 def _along_columns(operand: Operand, stride: int, unit: int = 1) -> Operand:
     return operand._replace(column_strides=(stride,), COLUMN_UNITS=(math.gcd(stride, unit),))
-
-
-def _renamed(launch: Launch, name: str) -> Launch:
-    operands: Any = launch._operands
-    if getattr(operands, name) is None or getattr(operands, name).pointer != name:
-        return launch
-    return dataclasses.replace(
-        launch, _operands=operands._replace(**{name: getattr(operands, name)._replace(pointer=_BETWEEN)})
-    )

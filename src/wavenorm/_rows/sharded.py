@@ -12,18 +12,14 @@ from wavenorm._rows.norm import MODULATION, PARAMETERS, Inputs, RowNorm
 
 
 def by_shard(call: Callable[[tuple[Any, ...]], Any], inputs: Inputs[Any], norm: RowNorm) -> Any:
-    """Make a call on the local tensors, and return its results as DTensors that are placed like the input."""
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    """Make a call on the local tensors. Its results are DTensors, whose rows are sharded as before."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    input, tensors = inputs.input, present(inputs._fields, inputs)
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, DTensor):
-            raise ArgumentError(f"every tensor must be a DTensor if one is, but {name} is not")
-        if tensor.device_mesh != input.device_mesh:
-            raise ArgumentError(f"{name} must be on input's device mesh, but is on {tensor.device_mesh}")
+    tensors = _on_one_mesh(present(inputs._fields, inputs))
+    input = tensors["input"]
     # A normalized axis is gathered, and partial values are summed. Any other axis stays as it is sharded.
-    whole_rows = [
-        each if type(each) is Shard and not norm.start <= each.dim < norm.stop else Replicate()
+    whole_rows: list[Any] = [
+        each if hasattr(each, "dim") and not norm.start <= each.dim < norm.stop else Replicate()
         for each in input.placements
     ]
 
@@ -31,23 +27,55 @@ def by_shard(call: Callable[[tuple[Any, ...]], Any], inputs: Inputs[Any], norm: 
         first = norm.stop - tensor.dim() if name in PARAMETERS and name not in MODULATION else 0
         placements, gradients = [], []
         for each in whole_rows:
-            axis = each.dim - first if isinstance(each, Shard) else -1
-            follows = 0 <= axis < tensor.dim() and tensor.shape[axis] == input.shape[axis + first]
-            placements.append(Shard(axis) if follows else Replicate())
+            axes = range(tensor.dim()) if hasattr(each, "dim") else ()
+            own = [
+                axis
+                for axis in axes
+                if axis + first == each.dim and tensor.shape[axis] == input.shape[each.dim]
+            ]
+            placements.append(_along(each, own[0]) if own else Replicate())
             # Where the rows are shared out and a parameter is not, each rank has a part of its gradient.
-            gradients.append(Partial() if isinstance(each, Shard) and not follows else placements[-1])
+            gradients.append(Partial() if hasattr(each, "dim") and not own else placements[-1])
         # Redistributing would sum that gradient, even between equal placements.
         moved = (
             tensor if list(tensor.placements) == placements else tensor.redistribute(placements=placements)
         )
         return moved.to_local(grad_placements=gradients)
 
+    # A shard with one row or none does not tell its order, so every rank takes that of the whole.
+    order = memory_order(spec_of(input), norm.memory_format)
+
     def distributed(result: torch.Tensor) -> Any:
-        order = memory_order(spec_of(result), torch.preserve_format)
+        if not (permuted := result.permute(order)).is_contiguous():
+            result = permuted.contiguous().movedim(list(range(len(order))), order)
         strides = dense(input.shape, result.dtype, result.device, order).strides
-        whole = DTensor.from_local(result, input.device_mesh, whole_rows, shape=input.shape, stride=strides)
-        placed = [each if type(each) is Shard else Replicate() for each in input.placements]
-        return whole if placed == whole_rows else whole.redistribute(placements=placed)
+        return DTensor.from_local(result, input.device_mesh, whole_rows, shape=input.shape, stride=strides)
 
     results = call(tuple(local(name, tensors[name]) if name in tensors else None for name in inputs._fields))
     return tuple(map(distributed, results)) if isinstance(results, tuple) else distributed(results)
+
+
+def _on_one_mesh(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Return DTensors, or raise. Under `implicit_replication`, a plain tensor stands for a replicated one."""
+    from torch.distributed.tensor import DTensor
+
+    mesh = next(each.device_mesh for each in tensors.values() if isinstance(each, DTensor))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, DTensor):
+            if not DTensor._op_dispatcher._allow_implicit_replication:
+                raise ArgumentError(f"every tensor must be a DTensor if one is, but {name} is not")
+        elif tensor.device_mesh != mesh:
+            raise ArgumentError(f"{name} must be on input's device mesh, but is on {tensor.device_mesh}")
+    return {
+        name: each if isinstance(each, DTensor) else DTensor.from_local(each, mesh)
+        for name, each in tensors.items()
+    }
+
+
+def _along(shard: Any, axis: int) -> Any:
+    """Return a placement that shards another axis in the same way. Flattening makes the strided kind."""
+    if shard.dim == axis:
+        return shard
+    return type(shard)(
+        axis, **({"split_factor": shard.split_factor} if hasattr(shard, "split_factor") else {})
+    )

@@ -114,7 +114,7 @@ def unsupported_subclass(tensors: Iterable[torch.Tensor | None]) -> str | None:
     """Return why the ops cannot take these tensors, or None."""
     for tensor in tensors:
         if tensor is not None and (tensor.is_nested or is_distributed(tensor)):
-            return "the kernels do not take nested or distributed tensors"
+            return "no plan takes a nested tensor or a DTensor as a whole"
     return None
 
 

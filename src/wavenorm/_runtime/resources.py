@@ -25,7 +25,8 @@ class Resources:
         spills: Bytes of each thread's values that did not fit in those.
         shared_bytes: Shared memory for each program.
         occupancy: The waves that one SIMD, or one scheduler, can hold.
-        load_bytes: The width of the loads that bring in most bytes from global memory.
+        load_bytes: The widest load from global memory.
+        usual_load_bytes: The width of the load instructions that between them hold most bytes.
         matrix: The kind of matrix instruction, or an empty string.
     """
 
@@ -35,6 +36,7 @@ class Resources:
     shared_bytes: int
     occupancy: int
     load_bytes: int
+    usual_load_bytes: int
     matrix: str
 
 
@@ -48,10 +50,19 @@ def read_resources(compiled: Any, launch: Launch, target: Target) -> Resources:
         registers, spills, loads = _nvidia_usage(compiled.asm["cubin"], assembly)
         occupancy = _nvidia_occupancy(registers, shared, launch.num_warps, target)
     matrix = next(iter(re.findall(_MATRIX_INSTRUCTION, assembly)), "")
-    return Resources(launch.kernel, registers, spills, shared, occupancy, _main_width(loads), matrix)
+    return Resources(
+        launch.kernel,
+        registers,
+        spills,
+        shared,
+        occupancy,
+        max(loads, default=0),
+        _usual_width(loads),
+        matrix,
+    )
 
 
-def _main_width(loads: list[int]) -> int:
+def _usual_width(loads: list[int]) -> int:
     """A tie goes to the narrower, so that a weight's wide loads cannot hide an input's narrow ones."""
     counts = collections.Counter(loads)
     return max(sorted(counts), key=lambda width: width * counts[width], default=0)

@@ -23,7 +23,8 @@ _HEADINGS = {
     "spills": "spilled bytes",
     "shared_bytes": "shared bytes",
     "occupancy": "waves per SIMD",
-    "load_bytes": "load width",
+    "load_bytes": "widest load",
+    "usual_load_bytes": "usual load",
     "matrix": "matrix",
 }
 
