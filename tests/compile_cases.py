@@ -4,6 +4,7 @@ It is a script because compiled and interpreted kernels cannot share a process.
 """
 
 import dataclasses
+import gc
 import json
 import re
 import sys
@@ -19,6 +20,9 @@ from wavenorm._plan import as_plan
 from wavenorm._runtime import offline
 from wavenorm._target import TARGETS
 from wavenorm._tools.samples import SAMPLES
+
+# NVIDIA's other targets share the H100's tiles and compiler, so they take the products and these.
+SOME = ("narrow", "every fusion", "strided", "quantized fn", "channels held", "channels-last split")
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -55,7 +59,9 @@ def waits_first(plan, launch, target):
 
 
 def plans(target):
-    found = {name: sample.plan(target) for name, sample in SAMPLES.items()}
+    every = target.backend == "hip" or target.name == "sm_90"
+    names = [name for name in SAMPLES if every or name in SOME or name.split()[0] == "product"]
+    found = {name: SAMPLES[name].plan(target) for name in names}
     for name in ["int8", *[each for each in target.dots if each.startswith("float8_e4")]]:
         input = wn.quantize(meta(256, 4096), wn.Quant(getattr(torch, name)))
         weight = input.data.new_empty(4096, 4096)
@@ -122,4 +128,6 @@ def images(target):
 
 
 if __name__ == "__main__":
+    # Collections would take a tenth of the time.
+    gc.disable()
     print(json.dumps(globals()[sys.argv[1]](TARGETS[sys.argv[2]])))

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import gc
 import os
 import sys
 from unittest import mock
@@ -204,6 +205,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=world)
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    gc.freeze()
+    gc.set_threshold(50_000)
     mesh = init_device_mesh(DEVICE.type, (world,))
     for counted in ((dist, GATHER), (dist, "all_reduce"), (Executable, "run")):
         count(*counted)
