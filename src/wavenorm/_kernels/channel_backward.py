@@ -31,6 +31,7 @@ from wavenorm._kernels.channel_steps import (
     load_coefficients,
     load_factor,
     locate_program,
+    locate_splits,
     partial_pointers,
     rows_of,
     set_sum,
@@ -142,10 +143,8 @@ def _measure(
 def _sum_partials(
     tensors: ChannelBackwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Return each channel's two sums. In a launch that only merges, the columns are the splits."""
-    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
-    pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 2)
-    mask = rows.activations.mask & (split < space.width)
+    """Return each channel's two sums."""
+    pointers, mask = locate_splits(tensors.partials, space, rows, 2, TILE)
     return [
         tl.sum(tl.load(each, mask, other=0.0), TILE.axis, keep_dims=True) for each in (pointers, pointers + 1)
     ]

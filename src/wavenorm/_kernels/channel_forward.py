@@ -21,6 +21,7 @@ from wavenorm._kernels.channel_steps import (
     count_tiles,
     load_coefficients,
     locate_program,
+    locate_splits,
     partial_pointers,
     rows_of,
     set_sum,
@@ -80,21 +81,11 @@ def _store_partials(pointers: tl.tensor, rows: Rows, count: tl.tensor, moments: 
 
 
 @triton.jit
-def _locate_partials(
-    tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
-) -> tl.tuple:
-    """Return their pointers and their mask. In a launch that only merges, the columns are the splits."""
-    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
-    pointers = partial_pointers(tensors.partials, space, rows, split, space.width, 3)
-    return pointers, rows.activations.mask & (split < space.width)
-
-
-@triton.jit
 def _count_partials(
     tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, TILE: tl.constexpr
 ) -> tl.tensor:
     """Return each channel's count of values, or one if it has none."""
-    pointers, mask = _locate_partials(tensors, space, rows, TILE)
+    pointers, mask = locate_splits(tensors.partials, space, rows, 3, TILE)
     return tl.maximum(tl.sum(tl.load(pointers, mask, other=0.0), TILE.axis, keep_dims=True), 1.0)
 
 
@@ -103,7 +94,7 @@ def _merge_partials(
     tensors: ChannelForwardTensors, space: ChannelSpace, rows: Rows, count: tl.tensor, TILE: tl.constexpr
 ) -> Moments:
     """Return each channel's moments."""
-    pointers, mask = _locate_partials(tensors, space, rows, TILE)
+    pointers, mask = locate_splits(tensors.partials, space, rows, 3, TILE)
     parts = Moments(tl.load(pointers + 1, mask, other=0.0), tl.load(pointers + 2, mask, other=0.0))
     return merge_columns(parts, tl.load(pointers, mask, other=0.0), count, TILE)
 

@@ -115,6 +115,16 @@ def partial_pointers(
 
 
 @triton.jit
+def locate_splits(
+    partials: Operand, space: ChannelSpace, rows: Rows, FIELDS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """Return pointers to each row's splits, which are the columns of a launch that only merges, and a mask."""
+    split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
+    pointers = partial_pointers(partials, space, rows, split, space.width, FIELDS)
+    return pointers, rows.activations.mask & (split < space.width)
+
+
+@triton.jit
 def load_factor(tensor: Operand, rows: Rows, OFFSET: tl.constexpr) -> tl.tensor:
     """Return `OFFSET` plus a parameter, or one if it is absent."""
     return 1.0 if tensor is None else OFFSET + load_statistic(tensor, rows.channels)

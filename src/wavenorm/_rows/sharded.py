@@ -14,12 +14,14 @@ from wavenorm._rows.norm import MODULATION, PARAMETERS, Inputs, RowNorm
 def by_shard(call: Callable[[tuple[Any, ...]], Any], inputs: Inputs[Any], norm: RowNorm) -> Any:
     """Make a call on the local tensors. Its results are DTensors, whose rows are sharded as before."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
     tensors = _on_one_mesh(present(inputs._fields, inputs))
-    input = tensors["input"]
+    # Flattening a sharded axis into a slower one makes the strided kind.
+    input, shards = tensors["input"], (Shard, _StridedShard)
     # A normalized axis is gathered, and partial values are summed. Any other axis stays as it is sharded.
     whole_rows: list[Any] = [
-        each if hasattr(each, "dim") and not norm.start <= each.dim < norm.stop else Replicate()
+        each if isinstance(each, shards) and not norm.start <= each.dim < norm.stop else Replicate()
         for each in input.placements
     ]
 
@@ -27,7 +29,7 @@ def by_shard(call: Callable[[tuple[Any, ...]], Any], inputs: Inputs[Any], norm: 
         first = norm.stop - tensor.dim() if name in PARAMETERS and name not in MODULATION else 0
         placements, gradients = [], []
         for each in whole_rows:
-            axes = range(tensor.dim()) if hasattr(each, "dim") else ()
+            axes = range(tensor.dim()) if isinstance(each, shards) else ()
             own = [
                 axis
                 for axis in axes
@@ -35,7 +37,7 @@ def by_shard(call: Callable[[tuple[Any, ...]], Any], inputs: Inputs[Any], norm: 
             ]
             placements.append(_along(each, own[0]) if own else Replicate())
             # Where the rows are shared out and a parameter is not, each rank has a part of its gradient.
-            gradients.append(Partial() if hasattr(each, "dim") and not own else placements[-1])
+            gradients.append(Partial() if isinstance(each, shards) and not own else placements[-1])
         # Redistributing would sum that gradient, even between equal placements.
         moved = (
             tensor if list(tensor.placements) == placements else tensor.redistribute(placements=placements)
@@ -73,9 +75,7 @@ def _on_one_mesh(tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _along(shard: Any, axis: int) -> Any:
-    """Return a placement that shards another axis in the same way. Flattening makes the strided kind."""
-    if shard.dim == axis:
-        return shard
-    return type(shard)(
-        axis, **({"split_factor": shard.split_factor} if hasattr(shard, "split_factor") else {})
-    )
+    """Return a placement that shards another axis in the same way."""
+    from torch.distributed.tensor import Shard
+
+    return Shard(axis) if type(shard) is Shard else type(shard)(axis, split_factor=shard.split_factor)
