@@ -89,6 +89,9 @@ def main() -> None:
         except subprocess.CalledProcessError as error:
             sys.exit(f"Setting up failed: {error}")
         stamp.write_text(wanted)
+    # A borrowed package's pytest plugin may be missing from the version that shadows it here.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.environ["PYTEST_PLUGINS"] = "xdist.plugin,_hypothesis_pytestplugin"
     # As a module, since a borrowed tool has no script in the environment.
     python, (name, *arguments) = str(folder / "bin" / "python"), sys.argv[1:]
     os.execv(python, [python, *([] if name == "python" else ["-m", name]), *arguments])

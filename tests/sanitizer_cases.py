@@ -8,7 +8,8 @@ import torch
 from support import BF16, REGIMES, leaf
 
 import wavenorm as wn
-from wavenorm._channels import planner
+from wavenorm._channels import local_steps, planner
+from wavenorm._channels.norm import ChannelNorm, Inputs
 
 EXTRA = [
     ((264, 1023), (1023,), {}),
@@ -40,6 +41,14 @@ def channels():
         output = function(**arguments)
         grads = torch.autograd.grad(output, channel_support.leaves(arguments), torch.randn_like(output))
         assert all(grad.cpu().isfinite().all() for grad in grads)
+
+    # SyncBatchNorm's forward steps, as if three ranks held these parts.
+    input = leaf(7, 5, 9, 9, dtype=BF16).detach()
+    norm = ChannelNorm(True, None, False, 1e-5, None, BF16, torch.preserve_format, 0.1)
+    inputs = Inputs(input, *[None] * 6, *(input.new_ones(5) for _ in range(2)))
+    shares = torch.stack([local_steps.share(part, norm) for part in input.split([3, 0, 4])])
+    merged = local_steps.merge(shares, inputs, norm)
+    assert local_steps.apply(inputs, norm, merged["mean"], merged["rstd"]).cpu().isfinite().all()
 
 
 def fusions():

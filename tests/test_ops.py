@@ -146,6 +146,16 @@ def test_after_an_add_the_backward_plan_reads_the_sum():
     assert plan.backward.launches[-1].kernel == "sum_partials"
 
 
+def test_an_earlier_call_does_not_stand_for_one_that_only_compares_equal():
+    input, dim = randn(8, 8), torch.tensor(0)
+    wn.ops.rms_norm_forward(input, 8, dim=dim)
+    assert torch.equal(wn.ops.rms_norm_forward(input, 8, dim=dim.add_(1)).output, wn.rms_norm(input, 8))
+    wn.ops.rms_norm_forward(input, 8, dim=1)
+    for shape, dim in ((8.0, 1), (8, True)):
+        with pytest.raises(TypeError):
+            wn.ops.rms_norm_forward(input, shape, dim=dim)
+
+
 def test_a_default_device_changes_nothing():
     input = randn(3, 8)
     plan = wn.plan(wn.rms_norm, input, 8)

@@ -12,11 +12,17 @@ from wavenorm._bench import run, timing
 from wavenorm._bench.cases import Case
 from wavenorm._errors import StoreWarning
 from wavenorm._routing.caches import forget_plans
-from wavenorm._target import device_target
+from wavenorm._target import device_target, named_target
 from wavenorm._tools import tune
 from wavenorm._tuning import Tuner
 
 NAME = "Some GPU"
+# Two variants of the forward pass at a width of 1,024, on whichever GPU this is.
+_TARGET = named_target(device_target(torch.empty(0, device=DEVICE).device).name)
+(_LAUNCH,) = wn.plan(
+    wn.rms_norm, torch.empty(8, 1024).bfloat16(), 1024, torch.empty(1024).bfloat16(), target=_TARGET.name
+).launches
+THREADS, ROWS = f"threads={2 * _LAUNCH.num_warps * _TARGET.wave}", f"rows={2 * _LAUNCH.tile[0]}"
 
 
 @pytest.fixture
@@ -42,14 +48,13 @@ def stored():
 
 def test_tune_stores_the_winner_and_the_planner_prefers_it(tuner, capsys):
     times = {
-        ("forward", "threads=256"): 90.0,
-        ("forward", "rows=4"): 95.0,
-        ("backward", "stages=4"): 98.0,
+        ("forward", THREADS): 90.0,
+        ("forward", ROWS): 95.0,
     }
-    tuner.clock = lambda way, name, case: times.get((way, name), 100.0)
+    tuner.clock = lambda way, name, case: times.get((way, name), 100.0 if name is None else 98.0)
     assert _cli.main(["tune", "--shape", "8x1024"]) == 0
-    assert stored() == {"forward": "threads=256", "backward": None}
-    assert "threads=256 100.0 90.0" in " ".join(capsys.readouterr().out.split())
+    assert stored() == {"forward": THREADS, "backward": None}
+    assert f"{THREADS} 100.0 90.0" in " ".join(capsys.readouterr().out.split())
 
     def warps(rows, tuner):
         target = dataclasses.replace(tune.device_target(DEVICE), tuner=tuner)
@@ -68,17 +73,35 @@ def test_tune_leaves_no_case_slower(tuner):
     assert stored()["forward"] is None
 
 
-def test_a_later_search_does_not_slow_an_earlier_ones_cases(tuner):
-    times = {("rows=4", 16): 80.0, ("threads=256", 8): 50.0, ("threads=256", 16): 150.0}
+@pytest.mark.parametrize("slower", [150.0, 100.0], ids=["than built-in", "than tuned"])
+def test_a_later_search_does_not_slow_an_earlier_ones_cases(slower, tuner):
+    times = {(ROWS, 16): 80.0, (ROWS, 8): 101.0, (THREADS, 8): 50.0, (THREADS, 16): slower}
     tuner.clock = lambda way, name, case: times.get((name, case.shape[0]), 100.0)
     assert _cli.main(["tune", "--shape", "16x1024"]) == 0
     vars(tuner).update(vars(Tuner(NAME)))
     assert _cli.main(["tune", "--shape", "8x1024"]) == 0
-    assert stored()["forward"] == "rows=4"
+    assert stored()["forward"] == ROWS
+
+
+def test_a_choice_stays_if_its_own_cases_cannot_run(tuner, monkeypatch, capsys):
+    def check(case, device):
+        if case.shape[0] == 16:
+            raise torch.OutOfMemoryError
+        return sound(case, device)
+
+    tuner.clock = lambda way, name, case: {(ROWS, 16): 80.0, (THREADS, 8): 50.0}.get(
+        (name, case.shape[0]), 100.0
+    )
+    assert _cli.main(["tune", "--shape", "16x1024"]) == 0
+    sound = run.check
+    monkeypatch.setattr(run, "check", check)
+    assert _cli.main(["tune", "--shape", "8x1024"]) == 1
+    assert "rms 16x1024 is not tuned, since its check in float64 does not fit" in capsys.readouterr().out
+    assert stored()["forward"] == ROWS
 
 
 def test_a_stored_choice_that_has_gone_bad_is_replaced(tuner, monkeypatch):
-    tuner.clock = lambda way, name, case: 50.0 if name == "rows=4" else 100.0
+    tuner.clock = lambda way, name, case: 50.0 if name == ROWS else 100.0
     assert _cli.main(["tune", "--shape", "8x1024"]) == 0
     sound, wrong = run.check, run.Result("", ["output is off"])
     monkeypatch.setattr(run, "check", lambda *given: wrong if any(tuner.choices.values()) else sound(*given))
@@ -88,13 +111,13 @@ def test_a_stored_choice_that_has_gone_bad_is_replaced(tuner, monkeypatch):
 
 def test_a_variant_that_does_not_compile_is_passed_over(tuner):
     def clock(way, name, case):
-        if name == "threads=256":
+        if name == THREADS:
             raise RuntimeError("PassManager::run failed")
-        return 50.0 if name == "rows=4" else 100.0
+        return 50.0 if name == ROWS else 100.0
 
     tuner.clock = clock
     assert _cli.main(["tune", "--shape", "8x1024"]) == 0
-    assert stored()["forward"] == "rows=4"
+    assert stored()["forward"] == ROWS
 
 
 def test_results_that_were_not_written_are_a_failure(tuner, capsys):
@@ -135,11 +158,11 @@ def test_an_interrupted_search_keeps_what_it_had_found(tuner):
     def clock(way, name, case):
         if way == "backward" and name is not None:
             raise KeyboardInterrupt
-        return 50.0 if name == "rows=4" else 100.0
+        return 50.0 if name == ROWS else 100.0
 
     tuner.clock = clock
     assert _cli.main(["tune", "--shape", "8x1024"]) == 130
-    assert stored() == {"forward": "rows=4"}
+    assert stored() == {"forward": ROWS}
 
 
 @pytest.mark.parametrize(

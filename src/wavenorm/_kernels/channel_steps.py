@@ -118,7 +118,7 @@ def partial_pointers(
 def locate_splits(
     partials: Operand, space: ChannelSpace, rows: Rows, FIELDS: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Return pointers to each row's splits, which are the columns of a launch that only merges, and a mask."""
+    """Return pointers to each row's splits, and a mask. They are a merging launch's columns."""
     split = tl.expand_dims(tl.arange(0, TILE.block), 1 - TILE.axis)
     pointers = partial_pointers(partials, space, rows, split, space.width, FIELDS)
     return pointers, rows.activations.mask & (split < space.width)

@@ -1,6 +1,7 @@
 """A row norm's two passes as calls of their own, which `wavenorm.ops` exports."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -206,12 +207,8 @@ def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
             raise ArgumentError(
                 "wavenorm.ops takes plain tensors outside any tracer. To trace, use wavenorm's norms"
             )
-        try:
-            norm, executable, lengths = _prepare(kind, options, tuple(tensors), *signatures(tensors.values()))
-        except TypeError:
-            # An option cannot be hashed. The checks name it.
-            describe(function, arguments)
-            raise
+        prepare = _prepare if _is_key(options) else inspect.unwrap(_prepare)
+        norm, executable, lengths = prepare(kind, options, tuple(tensors), *signatures(tensors.values()))
         if given and device.type != "meta":
             check_apart(tensors, lengths, given)
         if direct and isinstance(executable, Executable):
@@ -222,6 +219,13 @@ def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
             found = _reference(kind, norm, tensors)
             found |= {name: buffer.copy_(found[name]) for name, buffer in given.items()}
     return kind(**{field: found.get(name) for field, name in _NAMES[kind].items()})
+
+
+def _is_key(options: checks.Options) -> bool:
+    """Only ints may key the cache: 8.0 equals 8, and a tensor's value may change."""
+    shape = options.normalized_shape
+    sizes = (*(shape if isinstance(shape, tuple) else (shape,)), 0 if options.dim is None else options.dim)
+    return all(type(each) is int for each in sizes)
 
 
 def _reference(kind: type, norm: RowNorm, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

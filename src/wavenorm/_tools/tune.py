@@ -37,17 +37,17 @@ def main(options: argparse.Namespace) -> int:
     device = console.device()
     if (tuner := device_target(device).tuner) is None:
         raise ArgumentError("tuning needs a GPU, with TRITON_INTERPRET unset")
-    # The search starts from the built-in tilings, so it can replace a stored choice that has gone bad.
-    tuner.choices = {}
+    # Cases are checked on the built-in tilings, so that a stored choice that has gone bad can be replaced.
+    in_force, tuner.choices = tuner.choices, {}
     kinds, wrong = _survey(cases, tuner, device)
     if not kinds and not wrong:
         raise ArgumentError("none of these cases has a tiling to search: products and quantizing have none")
-    _add_earlier_cases(kinds, tuner, device)
+    _add_earlier_cases(kinds, wrong, tuner, device)
     stored = True
     rows = [("case", "pass", "variant", "before, µs", "after, µs")]
     for number, (kind, (names, users)) in enumerate(kinds.items(), 1):
         console.announce(f"[{number}/{len(kinds)}] {users[0]}, {_pass_name(kind)}")
-        name, before, after = search(kind, names, users, tuner, device)
+        name, before, after = search(kind, in_force.get(kind), names, users, tuner, device)
         # Each result is stored as it is found, so an interrupted search loses only its last.
         stored &= tuner.keep(kind, name, list(map(_to_entry, users)))
         rows += [
@@ -57,16 +57,22 @@ def main(options: argparse.Namespace) -> int:
     forget_plans()
     console.announce("")
     where = "are in" if stored else "could not be written to"
-    print(
-        console.table(rows), *wrong, f"\nThe results {where} {_store.path_for(tuner.device_name)}.", sep="\n"
-    )
+    print(console.table(rows))
+    for case, faults in wrong.items():
+        print(f"{case} is not tuned, since {'; '.join(faults)}")
+    print(f"\nThe results {where} {_store.path_for(tuner.device_name)}.")
     return int(bool(wrong) or not stored)
 
 
 def search(
-    kind: str, names: Sequence[str], users: Sequence[Case], tuner: Tuner, device: torch.device
+    kind: str,
+    current: str | None,
+    names: Sequence[str],
+    users: Sequence[Case],
+    tuner: Tuner,
+    device: torch.device,
 ) -> tuple[str | None, list[float], list[float]]:
-    """Return the best variant or None, and each case's time with the built-in tiling and with that."""
+    """Return the best variant, and each case's time before and after. None is the built-in tiling."""
 
     def times(name: str | None) -> list[float]:
         tuner.choices[kind] = name
@@ -79,23 +85,28 @@ def search(
         ratios = [ours / theirs for ours, theirs in zip(new, old, strict=True)]
         return min(ratios) < _GAIN and max(ratios) < _NOISE
 
-    built_in, found = times(None), {}
-    for name in names:
+    found: dict[str | None, list[float]] = {None: times(None)}
+    for name in sorted(names, key=lambda name: name != current):
         # A variant may need more registers or shared memory than this GPU has, or fail to compile.
         with contextlib.suppress(Exception):
             taken = times(name)
-            if wins(taken, built_in) and not any(run.check(case, device).faults for case in users):
+            matters = name == current or wins(taken, found.get(current, found[None]))
+            if matters and not any(run.check(case, device).faults for case in users):
                 found[name] = taken
-    best = min(found, key=lambda name: sum(found[name]), default=None)
-    if best is not None and wins(after := times(best), before := times(None)):
+    current = current if current in found else None
+    better = [name for name in found if wins(found[name], found[current])]
+    best = min(better, key=lambda name: sum(found[name]), default=current)
+    if best != current and wins(after := times(best), before := times(current)):
         return best, before, after
-    return None, built_in, built_in
+    return current, found[current], found[current]
 
 
-def _survey(cases: Sequence[Case], tuner: Tuner, device: torch.device) -> tuple[_Kinds, list[str]]:
+def _survey(
+    cases: Sequence[Case], tuner: Tuner, device: torch.device
+) -> tuple[_Kinds, dict[Case, list[str]]]:
     """Return the kinds of problem that the cases have, and why any cannot be tuned."""
     kinds: _Kinds = collections.defaultdict(lambda: ([], []))
-    wrong = []
+    wrong: dict[Case, list[str]] = {}
     for number, case in enumerate(cases, 1):
         console.announce(f"[{number}/{len(cases)}] {case}")
         forget_plans()
@@ -105,18 +116,25 @@ def _survey(cases: Sequence[Case], tuner: Tuner, device: torch.device) -> tuple[
         except torch.OutOfMemoryError:
             faults = ["its check in float64 does not fit in this GPU's memory"]
         tuner.offered = None
-        wrong += [f"{case} is not tuned, since {fault}" for fault in faults]
+        wrong |= {case: faults} if faults else {}
         for kind, names in () if faults else offered.items():
             kinds[kind][0].extend(name for name in names if name not in kinds[kind][0])
             kinds[kind][1].append(case)
     return kinds, wrong
 
 
-def _add_earlier_cases(kinds: _Kinds, tuner: Tuner, device: torch.device) -> None:
-    """Add the cases that stored choices were measured on, so that a new choice cannot slow those."""
-    given = {case for _, users in kinds.values() for case in users}
-    earlier = dict.fromkeys(case for kind in kinds for case in _from_entries(tuner.cases.get(kind, ())))
-    others, _ = _survey([case for case in earlier if case not in given], tuner, device)
+def _add_earlier_cases(
+    kinds: _Kinds, wrong: dict[Case, list[str]], tuner: Tuner, device: torch.device
+) -> None:
+    """Add the cases that stored choices were measured on. A kind is left alone if one of those cannot run."""
+    earlier = {kind: list(_from_entries(tuner.cases.get(kind, ()))) for kind in kinds}
+    seen = {*wrong, *(case for _, users in kinds.values() for case in users)}
+    unseen = dict.fromkeys(case for cases in earlier.values() for case in cases if case not in seen)
+    others, failed = _survey(list(unseen), tuner, device)
+    wrong |= failed
+    for kind, cases in earlier.items():
+        if wrong.keys() & cases:
+            del kinds[kind]
     for kind in kinds.keys() & others.keys():
         (names, users), (more_names, more_users) = kinds[kind], others[kind]
         names.extend(name for name in more_names if name not in names)
