@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import wavenorm as wn
 from wavenorm._accuracy import compare
@@ -116,3 +117,12 @@ def poisoned():
 
     allocator = launch._allocator
     return mock.patch.object(launch, "_allocator", poisoning)
+
+
+def need_true_group_norm_strides():
+    """Skip if torch traces GroupNorm with other strides than its kernel gives, as 2.14 does on the CPU."""
+    input = channels_last(randn(2, 4, 2, 2))
+    with FakeTensorMode() as mode:
+        traced = torch.nn.functional.group_norm(mode.from_tensor(input), 2).stride()
+    if traced != torch.nn.functional.group_norm(input, 2).stride():
+        pytest.skip("torch's own tracing gives GroupNorm other strides than its kernel does")

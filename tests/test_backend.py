@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from spellings import assert_same_outcome, outcome, rstd
-from support import BF16, DEVICE, channels_last, leaf, randn, rewritten
+from support import BF16, DEVICE, channels_last, leaf, need_true_group_norm_strides, randn, rewritten
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -216,6 +216,8 @@ def test_outputs_keep_their_strides(last):
     def function(x):
         return F.group_norm(x, 2), x * rstd(x, 1), F.layer_norm(x, (4,)), F.instance_norm(x)
 
+    if last:
+        need_true_group_norm_strides()
     x = channels_last(randn(2, 8, 3, 4)) if last else randn(2, 8, 3, 4)
     compiled, decisions = rewritten(function)
     assert [each.stride() for each in compiled(x)] == [each.stride() for each in function(x)]

@@ -49,7 +49,8 @@ def test_samples(op_infos, name, dtype):
 
 @pytest.mark.parametrize("name", ["native_layer_norm", "nn.functional.rms_norm", "nn.functional.group_norm"])
 def test_error_inputs(op_infos, name):
-    cases = list(op_infos[name].error_inputs(DEVICE.type))
+    # torch 2.14 refuses an empty GroupNorm, which wavenorm takes as earlier releases do.
+    cases = [each for each in op_infos[name].error_inputs(DEVICE.type) if each.sample_input.input.numel()]
     assert cases
     for case in cases:
         with pytest.raises(case.error_type, match="shape"):

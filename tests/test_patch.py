@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from spellings import assert_same_outcome, outcome
-from support import BF16, DEVICE, channels_last, leaf, randn
+from support import BF16, DEVICE, channels_last, leaf, need_true_group_norm_strides, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -242,6 +242,8 @@ def test_channels_last_stays_unless_the_format_is_not_to_be_preserved(kind):
     original = module(x).stride()
     wn.patch(module)
     assert module(x).stride() == x.stride()
+    if isinstance(module, nn.GroupNorm):
+        need_true_group_norm_strides()
     wn.patch(module, preserve_format=False)
     assert module(x).stride() == original
 

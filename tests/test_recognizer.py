@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from spellings import LOOK_ALIKES, NORMS, Norm, assert_same_outcome, centred, outcome, rstd, tensors_for
-from support import BF16, F16, F32, leaf, randn, rewritten
+from support import BF16, F16, F32, leaf, need_true_group_norm_strides, randn, rewritten
 
 import wavenorm as wn
 
@@ -26,6 +26,8 @@ def test_patch_takes_each_spelling(name, dtype, last, launches):
     shape, function = NORMS[name]
     report, actual, expected = patched_and_original(function, tensors_for(shape, function, dtype, last))
     assert (report.patched, report.skipped) == ([""], {})
+    if last and name in ("group", "modulated group"):
+        need_true_group_norm_strides()
     assert len(launches) == 2
     assert_same_outcome(actual, expected)
 

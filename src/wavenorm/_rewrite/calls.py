@@ -70,6 +70,8 @@ _FUNCTIONS = {
     # torch's own two take their arguments in another order than torch.nn.functional's.
     if callable(getattr(module, name, None)) and not (module is torch and _PARAMETERS.get(name) == _RUNNING)
 } | {getattr: "getattr"}
+# From torch 2.14 on, Dynamo writes these attributes as ops.
+_ATTRIBUTES = {torch.ops.aten.numpy_T: "T", torch.ops.aten.mT: "mT"}
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 PERMUTES = ("permute", "transpose", "movedim")
@@ -103,6 +105,8 @@ def parse(node: Any) -> Call:
     """Return what a node calls."""
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return Call()
+    if node.target in _ATTRIBUTES:
+        return Call("getattr", {"input": node.args[0], "name": _ATTRIBUTES[node.target]})
     spelled = node.target if isinstance(node.target, str) else _FUNCTIONS.get(node.target, "")
     name, args = spelled.strip("_"), node.args
     in_place = spelled.endswith("_") and not spelled.startswith("_")
