@@ -185,8 +185,6 @@ def test_a_channel_norms_plan_moves_its_running_statistics():
         (lambda _: {"weight": randn(49)[1:].view(3, 4, 4)}, "but is .* not aligned"),
         (lambda given: {"output": given["output"].half()}, "output must be torch.float32"),
         (lambda given: {"output": given["input"]}, "may not share memory"),
-        (lambda _: {"weight": None}, "weight must be a tensor"),
-        (lambda _: {"workspace": 0}, "workspace must be a tensor"),
         (lambda _: {"workspace": None}, "at least 192"),
         (lambda given: {"workspace": given["workspace"][:-1]}, "at least 192"),
         (lambda given: {"workspace": given["weight"].view(-1).view(torch.uint8)}, "may not share memory"),
@@ -199,7 +197,17 @@ def test_execute_checks_before_it_writes(change, message, launches):
     plan.execute({name: given[name] for name in ("input", "weight", "output")}, given["workspace"])
     launches.clear()
     given |= change(given)
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(ValueError, match=message):
+        plan.execute(given, given.pop("workspace"))
+    assert launches == []
+
+
+@pytest.mark.parametrize(("name", "value"), [("weight", None), ("workspace", 0)])
+def test_execute_names_what_is_no_tensor(name, value, launches):
+    given = {"input": randn(2, 8), "weight": randn(8)}
+    plan = wn.plan(wn.rms_norm, normalized_shape=8, **given)
+    given |= {**like(plan.outputs), "workspace": None, name: value}
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
         plan.execute(given, given.pop("workspace"))
     assert launches == []
 

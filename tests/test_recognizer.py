@@ -26,9 +26,9 @@ def test_patch_takes_each_spelling(name, dtype, last, launches):
     shape, function = NORMS[name]
     report, actual, expected = patched_and_original(function, tensors_for(shape, function, dtype, last))
     assert (report.patched, report.skipped) == ([""], {})
+    assert len(launches) == 2
     if last and name in ("group", "modulated group"):
         need_true_group_norm_strides()
-    assert len(launches) == 2
     assert_same_outcome(actual, expected)
 
 

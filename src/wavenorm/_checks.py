@@ -1,5 +1,6 @@
 """Checks of single arguments, for every family of norms."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -95,17 +96,26 @@ def check_saved(name: str, spec: Spec, shape: tuple[int, ...], device: torch.dev
 
 def check_writable(name: str, tensor: torch.Tensor | Spec) -> None:
     """Raise if a tensor that is written is a broadcast, or its axes overlap."""
-    strides = tensor.strides if isinstance(tensor, Spec) else tensor.stride()
-    if any(
-        holds(stride == 0) and holds(size > 1) for size, stride in zip(tensor.shape, strides, strict=True)
-    ):
-        raise ArgumentError(f"{name} is written, so its elements may not share memory, but a stride is 0")
-    if torch.compiler.is_compiling() or any(type(each) is not int for each in (*tensor.shape, *strides)):
-        return
+    shape, strides = tensor.shape, tensor.strides if isinstance(tensor, Spec) else tensor.stride()
+    # AITER's entry points ask on every call. Symbolic sizes can be neither hashed nor sorted.
+    known = not torch.compiler.is_compiling() and {int}.issuperset(map(type, (*shape, *strides)))
+    if fault := (_overlap if known else _broadcast)(shape, strides):
+        raise ArgumentError(f"{name} is written, so {fault}")
+
+
+def _broadcast(shape: Sequence[int], strides: Sequence[int]) -> str | None:
+    if any(holds(stride == 0) and holds(size > 1) for size, stride in zip(shape, strides, strict=True)):
+        return "its elements may not share memory, but a stride is 0"
+    return None
+
+
+@functools.lru_cache(1024)
+def _overlap(shape: Sequence[int], strides: Sequence[int]) -> str | None:
+    if (fault := _broadcast(shape, strides)) or 0 in shape:
+        return fault
     extent = 0
-    for stride, size in () if 0 in tensor.shape else sorted(zip(strides, tensor.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride <= extent:
-            raise ArgumentError(
-                f"{name} is written, so its axes may not overlap, but its strides are {strides}"
-            )
+            return f"its axes may not overlap, but its strides are {strides}"
         extent += (size - 1) * stride
+    return None

@@ -40,6 +40,11 @@ class Spec(NamedTuple):
         """The offset of the last element."""
         return sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return self.numel and (self.extent + 1) * self.dtype.itemsize
+
     def empty(self) -> torch.Tensor:
         """Allocate such a tensor."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

@@ -31,6 +31,12 @@ class Shape(NamedTuple):
         """The values that each thread holds."""
         return self.rows * self.columns / self.threads
 
+    def thread_variants(self, wave: int, most: int) -> dict[str, "Shape"]:
+        """Return it with half and twice the threads, where they fit, by the names that tuning stores."""
+        limit = max(self.threads, min(most, self.rows * self.block))
+        counts = [count for count in (self.threads // 2, 2 * self.threads) if wave <= count <= limit]
+        return {f"threads={count}": self._replace(threads=count) for count in counts}
+
 
 class Sum(NamedTuple):
     """`lanes * per_lane + fixed` partial results of `size` values each, and the total's stride."""

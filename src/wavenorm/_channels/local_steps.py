@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wavenorm._channels import planner, reference
 from wavenorm._channels.norm import RUNNING, ChannelNorm, Inputs, Request
+from wavenorm._layout import signatures
 from wavenorm._routing import executables
 from wavenorm._routing.family import present
 from wavenorm._runtime import dispatch
@@ -24,10 +25,8 @@ def share(input: Tensor, norm: ChannelNorm) -> Tensor:
     measuring = norm._replace(momentum=None)
     if found := _run(planner.plan_measure, measuring, {"input": input}):
         return found["share"]
-    count, found = (
-        input.numel() // max(input.shape[1], 1),
-        reference.statistics(Inputs(input, *[None] * 8), measuring),
-    )
+    count = input.numel() // max(input.shape[1], 1)
+    found = reference.statistics(Inputs(input, *[None] * 8), measuring)
     mean, zeros = found["mean"][0], torch.zeros_like(found["mean"][0])
     squares = found["variance"][0] * (count - 1) if count > 1 else zeros
     return torch.stack([zeros + count, mean if count else zeros, squares], 1)
@@ -96,7 +95,9 @@ def _run(
     executable: Executable | str = "the ranks' steps take plain tensors, outside any tracer"
     with dispatch.past_default_device(tensors.values()):
         if dispatch.direct(tensors.values()):
-            executable = executables.planned(plan, norm, tensors, *details)
+            executable = executables.planned(
+                plan, norm, details, tuple(tensors), *signatures(tensors.values())
+            )
         if not isinstance(executable, str):
             return executable.run(dict(tensors))
     dispatch.report_fallback(executable, tensors["input"].device.type)

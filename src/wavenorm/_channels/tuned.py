@@ -11,16 +11,12 @@ def tuned(tiling: Tiling, problem: ChannelProblem, target: Target, whole: bool) 
     """Return the variant that was measured best on this GPU, if any was."""
     if target.tuner is None:
         return tiling
-    rows, block, _, threads = shape = tiling.shape
-    variants = {
-        f"threads={count}": tiling._replace(shape=shape._replace(threads=count))
-        for count in (threads // 2, 2 * threads)
-        if target.wave <= count <= max(threads, min(MAX_BLOCK_THREADS // 2, rows * block))
-    }
+    shapes = tiling.shape.thread_variants(target.wave, MAX_BLOCK_THREADS // 2)
+    variants = {name: tiling._replace(shape=each) for name, each in shapes.items()}
     if not whole:
         variants[f"stages={tiling.stages + 1}"] = tiling._replace(stages=tiling.stages + 1)
         for count in (tiling.splits // 2, 2 * tiling.splits):
-            if 1 <= count <= max(tiling.splits, most_splits(problem, shape)):
+            if 1 <= count <= max(tiling.splits, most_splits(problem, tiling.shape)):
                 variants[f"splits={count}"] = tiling._replace(splits=count)
     kind = [
         "whole sets" if whole else "split sets",

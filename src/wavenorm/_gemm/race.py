@@ -63,7 +63,7 @@ def _race(
     generator = torch.Generator(device).manual_seed(0)
     moved = sum(map(cost.held_bytes, specs)) + math.prod(shape) * gemm.out_dtype.itemsize
     # A slice takes the room of all that it spans.
-    room = sum((each.extent + 1) * each.dtype.itemsize for each in specs)
+    room = sum(each.span for each in specs)
     count = min(_timing.sets(moved), _timing.sets(room))
     sets = [[_scratch(spec, gemm.depth, generator) for spec in specs] for _ in range(count)]
     expected = reference.output(gemm, shape, sets[0]).float()

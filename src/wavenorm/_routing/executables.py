@@ -1,11 +1,11 @@
 """Plans for the present device, made once for each set of shapes and kept ready to run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from wavenorm._layout import Signature, Spec, signatures
+from wavenorm._layout import Signature, Spec
 from wavenorm._routing.caches import plan_cache
 from wavenorm._routing.family import Family, Norm, Request, Specs, TrainableFamily, present
 from wavenorm._runtime import dispatch
@@ -43,7 +43,7 @@ def refusal(norm: Norm, tensors: Iterable[torch.Tensor | Spec | None], device: t
 @plan_cache
 def forward(family: Family, norm: Norm, statistics: bool, *described: Signature) -> Executable | str:
     """Return the forward pass for tensors in the order of `family.inputs`, or why there is none."""
-    inputs = _specs(family.inputs._fields, described)
+    inputs = specs_by_name(family.inputs._fields, described)
     family.check_against(norm, inputs)
     return ready(family.plan_forward, norm, inputs, statistics)
 
@@ -53,26 +53,21 @@ def backward(
     family: TrainableFamily, norm: Norm, request: Request, *described: Signature
 ) -> Executable | str:
     """Return the backward pass for tensors in the order of `backward_inputs`, or why there is none."""
-    inputs = _specs(family.backward_inputs, described)
+    inputs = specs_by_name(family.backward_inputs, described)
     family.check_against(norm, inputs)
     return ready(family.plan_backward, norm, inputs, request)
 
 
-def planned(
-    planner: Planner, norm: Norm, tensors: Mapping[str, torch.Tensor], *details: Any
-) -> Executable | str:
-    """Return any other pass for plain tensors that are already checked, or why there is none."""
-    return _planned(planner, norm, details, tuple(tensors), *signatures(tensors.values()))
-
-
 @plan_cache
-def _planned(
+def planned(
     planner: Planner, norm: Norm, details: tuple[Any, ...], names: tuple[str, ...], *described: Signature
 ) -> Executable | str:
-    return ready(planner, norm, _specs(names, described), *details)
+    """Return any other pass for tensors that are already checked, or why there is none."""
+    return ready(planner, norm, specs_by_name(names, described), *details)
 
 
-def _specs(names: Sequence[str], described: Sequence[Signature]) -> dict[str, Spec]:
+def specs_by_name(names: Sequence[str], described: Sequence[Signature]) -> dict[str, Spec]:
+    """Describe the tensors that are present."""
     return {name: Spec(*fields) for name, fields in present(names, described).items()}
 
 

@@ -20,7 +20,7 @@ from wavenorm._rows.functional import hashable
 from wavenorm._rows.norm import Inputs, Request, RowNorm
 from wavenorm._rows.problem import STATISTICS
 from wavenorm._runtime import dispatch
-from wavenorm._runtime.into import check_apart, spans
+from wavenorm._runtime.into import check_apart
 from wavenorm._runtime.launch import Executable
 from wavenorm._schedule import Schedule
 from wavenorm._target import Target
@@ -193,9 +193,13 @@ def _prepare(
     kind: type, options: checks.Options, names: tuple[str, ...], *described: Signature
 ) -> tuple[RowNorm, Executable | str, dict[str, int]]:
     """Check and plan, so that a repeated call does neither."""
-    specs = {name: Spec(*fields) for name, fields in present(names, described).items()}
+    specs = executables.specs_by_name(names, described)
     norm = _checked(kind, options, specs)
-    return norm, executables.ready(plan_pass, norm, specs, kind), spans(specs)
+    return (
+        norm,
+        executables.ready(plan_pass, norm, specs, kind),
+        {name: spec.span for name, spec in specs.items()},
+    )
 
 
 def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:

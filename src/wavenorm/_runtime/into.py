@@ -20,7 +20,8 @@ class Runner:
     def __init__(self, schedule: Schedule) -> None:
         buffers = schedule.buffers
         self._schedule, self._specs = schedule, {**buffers.inputs, **buffers.outputs}
-        self._spans = spans(self._specs) | {"workspace": buffers.workspace_bytes}
+        self._spans = {name: spec.span for name, spec in self._specs.items()}
+        self._spans["workspace"] = buffers.workspace_bytes
         self._written = (*buffers.outputs, *buffers.updated, "workspace")
         self._executables: dict[tuple[Any, ...], Executable] = {}
 
@@ -59,11 +60,6 @@ class Runner:
         for name, spec in self._specs.items():
             _check_layout(name, tensors[name], spec, device)
         return Executable(self._schedule, device)
-
-
-def spans(specs: Mapping[str, Spec]) -> dict[str, int]:
-    """Return the bytes from each tensor's first element to the end of its last."""
-    return {name: spec.numel and (spec.extent + 1) * spec.dtype.itemsize for name, spec in specs.items()}
 
 
 def check_apart(

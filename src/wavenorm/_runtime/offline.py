@@ -28,7 +28,7 @@ class _Pointer:
         return VECTOR_BYTES if self._spec.aligned else self.dtype.itemsize
 
     def ptr_range(self) -> int:
-        return (self._spec.extent + 1) * self.dtype.itemsize
+        return self._spec.span
 
 
 class _AbsentDriver:

@@ -13,17 +13,16 @@ def tuned(tiling: Tiling, problem: RowProblem, target: Target, backward: bool) -
     """Return the variant that was measured best on this GPU, if any was."""
     if target.tuner is None:
         return tiling
-    rows, block, _, threads = shape = tiling.shape
-    variants = {
-        f"threads={count}": dataclasses.replace(tiling, shape=shape._replace(threads=count))
-        for count in (threads // 2, 2 * threads)
-        if target.wave <= count <= min(MAX_BLOCK_THREADS, max(threads, rows * block))
-    }
+    rows, _, _, threads = shape = tiling.shape
+    shapes = shape.thread_variants(target.wave, MAX_BLOCK_THREADS)
+    variants = {name: dataclasses.replace(tiling, shape=each) for name, each in shapes.items()}
     if backward:
         for count in filter(None, (2 * tiling.programs_per_unit, tiling.programs_per_unit // 2)):
             variants[f"programs={count}"] = dataclasses.replace(tiling, programs_per_unit=count)
-        for count in [tiling.stages + 1] * (not tiling.reread) + [tiling.stages - 1] * (tiling.stages > 2):
-            variants[f"stages={count}"] = dataclasses.replace(tiling, stages=count)
+        if not tiling.reread:
+            variants[f"stages={tiling.stages + 1}"] = dataclasses.replace(tiling, stages=tiling.stages + 1)
+        if tiling.stages > 2:
+            variants[f"stages={tiling.stages - 1}"] = dataclasses.replace(tiling, stages=tiling.stages - 1)
     elif shape.columns >= problem.width:
         variants[f"prefetch={not tiling.prefetch}"] = dataclasses.replace(
             tiling, prefetch=not tiling.prefetch
