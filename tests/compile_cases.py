@@ -89,6 +89,31 @@ def formulas(target):
     return "exp2" in offline.compile_launch(plan.launches[-1], plan._buffers, target).asm["ttir"]
 
 
+def register_operands(target):
+    """Return for each product whether Hopper's instruction reads registers, and whether each step waits."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    input, codes = empty(2048, 1024), empty(1024, 1024, dtype=torch.int8)
+    transposed = wn.quantize(input, wn.Quant(torch.int8))
+    transposed = dataclasses.replace(transposed, data=empty(1024, 2048, dtype=torch.int8).T)
+    products = {
+        "plain": (input, empty(1024, 1024)),
+        "transposed": (empty(1024, 2048).T, empty(1024, 1024)),
+        "broadcast": (empty(2048, 1).expand(2048, 1024), empty(1024, 1024)),
+        "int8 weights": (input, codes),
+        "int8 weights, few rows": (input[:64], codes),
+        "transposed codes": (transposed, codes),
+    }
+    found = {}
+    for name, arguments in products.items():
+        plan = wn.plan(wn.linear, *arguments, target=target.name)
+        ptx = offline.compile_launch(plan.launches[0], plan._buffers, target).asm["ptx"]
+        found[name] = bool(re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", ptx)), "aligned 0; // %r" in ptx
+    return found
+
+
 def resources(target):
     found = {}
     for name, plan in plans(target).items():

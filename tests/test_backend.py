@@ -86,6 +86,26 @@ def test_by_default_a_small_norm_stays_with_inductor_and_says_so():
     assert "Inductor" in decision.reason
 
 
+@pytest.mark.parametrize(
+    ("shape", "bias", "reason"),
+    [
+        ((64, 784, 96), False, "backward pass is slower"),
+        ((64, 28, 28, 96), False, "would transpose the input"),
+        ((64, 784, 96), True, "fuses the step before it"),
+    ],
+)
+def test_by_default_a_row_norm_after_a_convolution_is_taken_only_if_nothing_is_copied(shape, bias, reason):
+    convolution = nn.Conv2d(96, 96, 1, bias=bias, device="meta")
+
+    def function(image):
+        return F.layer_norm(convolution(image).permute(0, 2, 3, 1).view(shape), (96,))
+
+    image = torch.empty(64, 28, 28, 96, device="meta").permute(0, 3, 1, 2)
+    (decision,) = wn.explain(function, (image,), target="sm_90").decisions
+    assert reason in decision.reason
+    assert decision.fused == ("slower" in reason)
+
+
 def test_a_residual_stream_keeps_its_other_users():
     def function(x, g, w):
         total = x + (g + w)

@@ -50,3 +50,9 @@ def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
 
 def test_each_formula_of_a_product_is_a_function_of_its_own():
     assert compiled("formulas", "sm_90")
+
+
+def test_no_step_of_a_product_overwrites_registers_that_hopper_still_reads():
+    found = compiled("register_operands", "sm_90")
+    assert (found["plain"], found["int8 weights"]) == ([False, False], [True, True])
+    assert all(waits for reads, waits in found.values() if reads), found

@@ -81,7 +81,7 @@ def test_the_fastest_tiling_goes_into_the_graph_and_no_random_number_is_drawn(cl
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize(("took", "fused"), [(129.0, True), (131.0, False)])
+@pytest.mark.parametrize(("took", "fused"), [(135.0, True), (137.0, False)])
 def test_it_must_win_by_a_margin_and_races_only_once(took, fused, clock):
     clock.fused = lambda tiling: took
     first, count = decide(), len(clock.raced)

@@ -211,6 +211,14 @@ def test_amd_tiles_and_fnuz_codes(rows, depth, columns):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [24, 64, 128, 256, 2048])
+def test_converted_weights_while_every_matrix_unit_is_busy(rows):
+    input, weight = randn(rows, 4096, dtype=BF16), codes(8192, 4096)
+    check(input, weight)
+    assert torch.equal(wn.linear(input, weight), wn.linear(input, weight))
+
+
+@pytest.mark.gpu
 @pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_31_elements(room):
     input, weight = torch.randn(2**23 + 3, 256, device=DEVICE, dtype=BF16), randn(256, 256, dtype=BF16)

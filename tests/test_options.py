@@ -54,6 +54,16 @@ def test_activation(activation, dtype):
     )
 
 
+def test_gelu_and_its_slope_keep_float32s_accuracy():
+    far = torch.logspace(1, 18, 48)
+    points = torch.cat([torch.linspace(-9, 9, 4000), far, -far]).to(randn(1).device).requires_grad_()
+    output = wn.layer_norm(randn(1, 4096), 4096, torch.zeros_like(points), points, activation="gelu")[0]
+    exact = F.gelu(wide := points.detach().double().requires_grad_())
+    slope, exact_slope = torch.autograd.grad((output.sum(), exact.sum()), (points, wide))
+    assert ((output - exact) / wide).abs().max() <= 1.5 * torch.finfo(F32).eps
+    assert (slope - exact_slope).abs().max() <= 2 * torch.finfo(F32).eps
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activation_at_its_kinks_and_extremes(activation):
     bias = (

@@ -52,7 +52,9 @@ class _Layers(torch.nn.Module):
         self.model = model
 
     def forward(self, embeddings: torch.Tensor) -> torch.Tensor:
-        return self.model(inputs_embeds=embeddings, use_cache=False).last_hidden_state
+        # Left to itself the model builds a mask only when it is compiled, which slows attention threefold.
+        masks = {"full_attention": None}
+        return self.model(inputs_embeds=embeddings, attention_mask=masks, use_cache=False).last_hidden_state
 
 
 def _qwen(batch: int, length: int) -> Callable[[bool], tuple[torch.nn.Module, torch.Tensor]]:

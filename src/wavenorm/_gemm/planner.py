@@ -29,6 +29,8 @@ _TRITON_NAMES = {
 _FINISHING = Tiling(rows=4, columns=128, depth=0, warps=MIN_WAVES, stages=1)
 # A tile's indices run past a tensor's end, though its masks do not.
 _MAX_SHORT_OFFSET = 2**30
+# The least side of the first operand for which Triton uses Hopper's asynchronous matrix instruction.
+_ASYNC_SIDE = 64
 
 
 def plan_gemm(
@@ -63,6 +65,7 @@ def plan_gemm(
     if gemm.dtype.itemsize > specs[len(left)].dtype.itemsize or gemm.right.formula.computes:
         # Only the matrix instruction's first operand can come straight from the registers that made it.
         tile = tile._replace(swapped=True)
+    tile = tile._replace(drains=target.name == "sm_90" and _may_read_registers(gemm, specs, tile, tiling))
 
     def launch(tile: GemmTile, tiling: Tiling) -> Launch:
         programs = tiling.splits * batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -105,6 +108,21 @@ def _tile(gemm: Gemm, tiling: Tiling, rows: int, columns: int, target: Target) -
         splits=tiling.splits,
         steps=steps,
     )
+
+
+def _may_read_registers(gemm: Gemm, specs: Sequence[Spec], tile: GemmTile, tiling: Tiling) -> bool:
+    """Return whether Hopper's asynchronous instruction may get an operand that is not in shared memory."""
+    first = int(tile.swapped)
+    if tiling.warps < MIN_WAVES or (tile.rows, tile.columns)[first] < _ASYNC_SIDE:
+        return False
+    as_stored = all(
+        spec.dtype == gemm.dtype
+        and all(source.ranks[1:])
+        and 0 not in spec.strides
+        and (spec.strides[-1] == 1 or spec.dtype.itemsize == 2)
+        for source, spec in gemm.by_term(specs)[first]
+    )
+    return not as_stored or gemm.terms[first].formula.computes
 
 
 def _matrix(source: Source, name: str, spec: Spec, fixed_first: bool) -> Matrix:

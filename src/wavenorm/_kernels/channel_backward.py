@@ -21,7 +21,6 @@ from wavenorm._kernels.access import (
     store_statistic,
     store_tile,
 )
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.channel_arguments import ChannelBackwardTensors, ChannelSpace
 from wavenorm._kernels.channel_steps import (
     Program,
@@ -38,6 +37,7 @@ from wavenorm._kernels.channel_steps import (
 )
 from wavenorm._kernels.elementwise import activate_backward
 from wavenorm._kernels.tiling import block_of, chunk_sum
+from wavenorm._kernels.waits import take_turn
 
 
 class Coefficients(NamedTuple):

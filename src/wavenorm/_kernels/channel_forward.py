@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.access import load_statistic, load_tile, store_statistic, store_tile
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.channel_arguments import ChannelForwardTensors, ChannelSpace
 from wavenorm._kernels.channel_steps import (
     Program,
@@ -37,6 +36,7 @@ from wavenorm._kernels.moments import (
     start_loop,
     tile_moments,
 )
+from wavenorm._kernels.waits import take_turn
 
 
 @triton.jit

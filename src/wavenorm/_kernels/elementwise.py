@@ -8,8 +8,21 @@ import triton.language as tl
 
 _LEAKY_SLOPE = tl.constexpr(0.01)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_DENSITY_AT_ZERO = tl.constexpr(0.3989422804014327)
+# A minimax fit of log2(P(Z < -t)) in t >= 0, highest power first. It falls without bound.
+_LOG2_NORMAL_TAIL = tl.constexpr(
+    (
+        -1.38639791e-6,
+        2.28643439e-5,
+        -1.12040318e-4,
+        -3.04552435e-4,
+        7.26567721e-3,
+        -5.26229665e-2,
+        -0.459171534,
+        -1.15110874,
+        -1.0,
+    )
+)
 # gelu_tanh(z) = z * sigmoid(a * z + b * z^3), because (1 + tanh(u)) / 2 = sigmoid(2 * u).
 _GELU_LINEAR = tl.constexpr(1.5957691216057308)
 _GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
@@ -39,6 +52,17 @@ def _quick_sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal_cdf(z: tl.tensor) -> tl.tensor:
+    """Return P(Z < z) within a float32 epsilon, in less than half the instructions of `tl.erf`."""
+    distance = tl.abs(z)
+    power = distance * _LOG2_NORMAL_TAIL[0] + _LOG2_NORMAL_TAIL[1]
+    for index in tl.static_range(2, 9):
+        power = power * distance + _LOG2_NORMAL_TAIL[index]
+    tail = tl.exp2(power)
+    return tl.where(z < 0, tail, 1 - tail)
+
+
+@triton.jit
 def tanh(z: tl.tensor) -> tl.tensor:
     """Return the hyperbolic tangent. Near zero the exponential's digits would cancel, so a series serves."""
     square = z * z
@@ -60,7 +84,7 @@ def activate(z: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "sigmoid":
         z = _sigmoid(z)
     elif NAME == "gelu":
-        z = 0.5 * z * (1 + tl.erf(z * _SQRT_HALF))
+        z = z * _normal_cdf(z)
     elif NAME == "gelu_tanh":
         z = z * _quick_sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
     return z
@@ -83,8 +107,8 @@ def activate_backward(grad: tl.tensor, z: tl.tensor, NAME: tl.constexpr) -> tl.t
         s = _sigmoid(z)
         grad *= s * (1 - s)
     elif NAME == "gelu":
-        density = _NORMAL_DENSITY_AT_ZERO * tl.exp(-0.5 * z * z)
-        grad *= 0.5 * (1 + tl.erf(z * _SQRT_HALF)) + z * density
+        density = _NORMAL_DENSITY_AT_ZERO * tl.exp2(-0.5 * _LOG2_E * z * z)
+        grad *= _normal_cdf(z) + z * density
     elif NAME == "gelu_tanh":
         s = _quick_sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
         grad *= s + z * s * (1 - s) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.gemm_arguments import GemmTensors, Matrix, Walk
 from wavenorm._kernels.tiling import multiple
+from wavenorm._kernels.waits import drain_products, take_turn
 
 # Neighbouring programs take this many row tiles of the same columns, so both operands stay in the cache.
 _GROUP = tl.constexpr(8)
@@ -110,6 +110,8 @@ def _multiply(
     squares = tl.zeros((rows[0] + block[0]).shape, tl.float32)
     for step in range(tl.constexpr(TILE.steps)):
         start = (split * TILE.steps + step) * TILE.block
+        if TILE.stagger:
+            start = (split * TILE.steps + (step + first_column // TILE.columns) % TILE.steps) * TILE.block
         depth = _span(start, TILE.depth, TILE.block, WHOLE, 1 - ROW_AXIS)
         left = _operands(LEFT, tensors.left, batch, rows, depth, TILE.clears_left)
         depth = _span(start, TILE.depth, TILE.block, WHOLE, ROW_AXIS)
@@ -118,6 +120,8 @@ def _multiply(
             totals = totals[1:] + (_dot(left[0], right[index], totals[0], TILE),)
         if TILE.eps is not None:
             squares += left[1].to(tl.float32) * left[1].to(tl.float32)
+        if TILE.drains:
+            drain_products()
     return totals, tl.sum(squares, 1 - ROW_AXIS, keep_dims=True)
 
 

@@ -72,5 +72,8 @@ class GemmTile(NamedTuple):
     # With several splits, one launch multiplies `steps` blocks in each, and another finishes.
     splits: int
     steps: int
+    # Whether each step waits for its matrix instructions.
+    drains: bool = False
+    stagger: bool = False
     multiplies: bool = True
     finishes: bool = True

@@ -24,10 +24,10 @@ from wavenorm._kernels.access import (
     store_tile,
 )
 from wavenorm._kernels.arguments import BackwardTensors, Operand, Space
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.elementwise import activate, activate_backward, round_to
 from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum, load_unmodulated
 from wavenorm._kernels.tiling import Span, block_of, column_spans, count_row_tiles, locate, row_span, row_sum
+from wavenorm._kernels.waits import take_turn
 
 
 class Terms(NamedTuple):

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from wavenorm._kernels.access import load_segments, load_tile, store_statistic, store_tile
 from wavenorm._kernels.arguments import ForwardTensors, Limits, Space
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.elementwise import activate
 from wavenorm._kernels.moments import (
     Moments,
@@ -25,6 +24,7 @@ from wavenorm._kernels.moments import (
 from wavenorm._kernels.row_quantize import quantize_tile, row_peak, smooth
 from wavenorm._kernels.row_steps import affine, gated, load_affine, load_optional, load_sum
 from wavenorm._kernels.tiling import Span, column_spans, locate, row_span
+from wavenorm._kernels.waits import take_turn
 
 
 @triton.jit

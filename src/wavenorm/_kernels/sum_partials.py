@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.arguments import Operand, Partials
-from wavenorm._kernels.chain import take_turn
 from wavenorm._kernels.tiling import multiple
+from wavenorm._kernels.waits import take_turn
 
 
 @triton.jit

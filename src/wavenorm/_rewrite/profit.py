@@ -75,11 +75,16 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
     return tensor.dim() > 2 and memory_order(spec_of(tensor), torch.preserve_format)[-1] == 1
 
 
+def _has_convolutions(match: Match) -> bool:
+    """Return whether Inductor may give the graph's tensors of four axes channels-last strides."""
+    return bool(match.result.graph.find_nodes(op="call_function", target=torch.conv2d))
+
+
 def _channel_gain(match: Match) -> str:
     if not match.options.get("training", True):
         raise DeclinedError("it has no statistics to measure, so Inductor fuses it with its neighbours")
     last = is_channels_last(value(match.input)) and match.options["memory_format"] != torch.contiguous_format
-    if not last and match.result.graph.find_nodes(op="call_function", target=torch.conv2d):
+    if not last and _has_convolutions(match):
         raise DeclinedError("Inductor moves convolutions to channels-last, and this would move them back")
     return "Inductor's reduction over an image is slower"
 
@@ -93,6 +98,8 @@ def _row_gain(match: Match) -> str:
         return "Inductor's quantizing is slower"
     if not match.trains:
         raise DeclinedError("without a backward pass, Inductor's kernel is as fast")
+    if value(match.input).dim() == 4 and _has_convolutions(match):
+        raise DeclinedError("beside convolutions, Inductor would transpose the input that this keeps")
     if any(parse(user).name in _POINTWISE for user in readers(match.result, views=True)):
         raise DeclinedError("Inductor fuses the step after it, for which this would store its output")
     return "Inductor's backward pass is slower"
@@ -114,5 +121,8 @@ def _is_stored(node: Node, match: Match) -> bool:
     """Return whether a value is in memory whatever becomes of the norm."""
     while is_view(node):
         node = parse(node).input
+    if parse(node).name in CONVOLUTIONS:
+        # Inductor leaves the bias to the next kernel.
+        return parse(node).get("bias") is None
     shared = not effects.absorbed(match).issuperset(node.users)
     return is_tensor(node) and (parse(node).name not in _POINTWISE or shared)

@@ -53,6 +53,8 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tupl
         if isinstance(value, Link) and interpreting():
             # The interpreter runs one launch at a time, and has no instruction to wait with.
             return Link()
+        if isinstance(value, GemmTile) and interpreting():
+            return value._replace(drains=False)
         if isinstance(value, Tile | Steps | Codec | ChannelSteps | GemmTile | Link):
             return value
         if isinstance(value, Generated):

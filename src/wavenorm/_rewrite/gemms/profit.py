@@ -13,8 +13,8 @@ from wavenorm._target import device_target
 
 # XLA's bound on (rows + columns) * depth.
 _TINY = 100
-# A fusion must win by more than the timing's noise, and by more than its op's extra host time.
-_MARGIN, _HOST_US = 0.97, 10.0
+# A fusion must win by more than the timing's noise.
+_MARGIN = 0.97
 
 
 def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
@@ -59,7 +59,7 @@ def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
     if tiling is None:
         raise DeclinedError("no tiling compiled and gave BLAS's result")
     reason = f"it took {fused:.0f} µs, and BLAS and separate kernels {separate:.0f}"
-    if fused > min(_MARGIN * separate, separate - _HOST_US):
+    if fused > _MARGIN * separate:
         raise DeclinedError(reason)
     return reason, tiling
 

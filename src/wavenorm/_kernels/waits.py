@@ -1,4 +1,4 @@
-"""Lets a plan's next launch start up while this one still runs, on GPUs that can."""
+"""Waits that Triton has no name for. Each exists only on some of NVIDIA's GPUs."""
 
 import triton
 import triton.language as tl
@@ -20,3 +20,13 @@ def take_turn(LINK: tl.constexpr) -> None:
         _control("griddepcontrol.wait; // $0")
     if LINK.leads:
         _control("griddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def drain_products() -> None:
+    """Wait until Hopper's matrix instructions are done with their operands.
+
+    Triton 3.6 to 3.8 let a loop's next step overwrite registers that these still read, which gives wrong
+    sums: https://github.com/triton-lang/triton/issues/9433.
+    """
+    _control("wgmma.wait_group.sync.aligned 0; // $0")
