@@ -24,17 +24,19 @@ def in_float64(tensors):
 
 
 @torch.no_grad()
-def check_rewritten(function, *tensors, **options):
-    """Hold a rewritten function to the accuracy rule, and return the decisions."""
+def check_rewritten(function, *tensors, more=(), **options):
+    """Hold a rewritten function to the accuracy rule, and return the decisions.
+
+    `more` holds further sets of tensors, whose results are judged together with the first's.
+    """
     compiled, decisions = rewritten(function, **options)
-    ours, theirs, wide = (
-        [each.clone() for each in tensors],
-        [each.clone() for each in tensors],
-        in_float64(tensors),
-    )
-    results = compiled(*ours), function(*theirs), function(*(each.clone() for each in wide))
-    for actual, plain, exact in zip(*map(pytree.tree_leaves, results), strict=True):
-        assert_as_accurate(actual, plain, exact)
-        assert actual.stride() == plain.stride() or 1 in actual.shape
-    assert all(torch.equal(a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
+    found = []
+    for given in (tensors, *more):
+        ours, theirs, wide = ([each.clone() for each in way] for way in (given, given, in_float64(given)))
+        results = compiled(*ours), function(*theirs), function(*wide)
+        found.append(list(zip(*map(pytree.tree_leaves, results), strict=True)))
+        assert all(torch.equal(a.float(), b.float()) for a, b in zip(ours, theirs, strict=True))
+    for output in zip(*found, strict=True):
+        assert_as_accurate(*map(torch.stack, zip(*output, strict=True)))
+        assert all(ours.stride() == plain.stride() or 1 in ours.shape for ours, plain, _ in output)
     return decisions

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import faulthandler
 import gc
 import os
 import sys
@@ -33,6 +34,13 @@ GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gat
 def count(owner, name):
     function = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: calls.update([name]) or function(*args, **kwargs))
+
+
+def gather_plainly(input, size, _group):
+    """Stand for DTensor's gather, in which gloo crashes on GPU tensors. Every mesh here gathers all ranks."""
+    output = input.new_empty(size * len(input), *input.shape[1:])
+    getattr(dist, GATHER)(output, input.contiguous())
+    return output
 
 
 def close(actual, expected, mean=0.0):
@@ -205,12 +213,15 @@ def check_ddp_with_sync_batch_norm():
 
 if __name__ == "__main__":
     rank, world = map(int, sys.argv[1:3])
+    faulthandler.enable()
     dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=world)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     gc.freeze()
     gc.set_threshold(50_000)
     mesh = init_device_mesh(DEVICE.type, (world,))
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl("all_gather_into_tensor", gather_plainly, "CUDA")
     for counted in ((dist, GATHER), (dist, "all_reduce"), (Executable, "run")):
         count(*counted)
     with poisoned():

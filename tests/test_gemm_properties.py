@@ -69,7 +69,6 @@ def test_any_graph_around_a_product(sizes, chains, ways, batched, dtype):
         ways[1][0](batch if batched else 1, depth, columns),
         (batch, rows, columns),
     )
-    extras = [others(chain, shape, dtype) for chain, shape in zip(chains, shapes, strict=True)]
     first, second = len(chains[0]), len(chains[0]) + len(chains[1])
 
     def function(x, q, *rest):
@@ -77,8 +76,14 @@ def test_any_graph_around_a_product(sizes, chains, ways, batched, dtype):
         right = ways[1][1](run(chains[1], q.to(x.dtype) / 64, rest[first:second]))
         return run(chains[2], left @ (right if batched else right[0]), rest[second:]).relu()
 
-    tensors = randn(*shapes[0], dtype=dtype), codes(*shapes[1]), *(each for group in extras for each in group)
-    (decision,) = check_rewritten(function, *tensors)
+    def draw():
+        extras = (others(chain, shape, dtype) for chain, shape in zip(chains, shapes, strict=True))
+        return randn(*shapes[0], dtype=dtype), codes(*shapes[1]), *itertools.chain(*extras)
+
+    # The two ways round to bfloat16 in different places, so among few results chance picks the worse.
+    results = 0 if dtype == F32 else 4096 if ON_GPU else 1024
+    more = [draw() for _ in range(results // (batch * rows * columns))]
+    (decision,) = check_rewritten(function, *draw(), more=more)
     assert decision.fused or "no neighbour" in decision.reason
 
 

@@ -94,6 +94,12 @@ def test_an_epilogue_that_inductor_would_fuse_anyway_earns_nothing(clock):
     assert "Inductor fuses" in decide(lambda x, *_: (x @ x.T.clone()).relu().sum()).reason
 
 
+def test_an_outer_product_is_not_raced(clock):
+    (decision,) = wn.explain(scaled, tensors(depth=1, columns=256)).decisions
+    assert (decision.fused, clock.raced) == (False, [])
+    assert "depth of 1" in decision.reason
+
+
 def test_a_wrong_result_loses(clock, monkeypatch):
     right = race.fused_gemm
     monkeypatch.setattr(race, "fused_gemm", lambda *given: right(*given).roll(1, -1))

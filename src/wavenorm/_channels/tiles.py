@@ -107,7 +107,9 @@ def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
     units = target.compute_units
     # An interleaved program ends with a sum for each of many rows, so few programs are better if
     # they share the chip evenly: 1.67 with two to a compute unit and 1.80 with four, for 13 MB.
-    few = pipelined and problem.interleaved and 2 * units % pieces <= 2 * units / 10
+    # The same holds where the launch also stores a gradient, as in evaluation: 1.04 against 1.08.
+    stores = problem.backward and problem.norm.frozen
+    few = pipelined and (problem.interleaved or stores) and 2 * units % pieces <= 2 * units / 10
     if few:
         splits = 2 * units // pieces
     elif pieces <= 4 * units:
@@ -119,7 +121,16 @@ def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
     # Few programs need a deeper pipeline to have as many bytes in flight.
     tile_bytes = shape.rows * shape.columns * problem.bytes_read
-    ahead = min(3 if few and tile_bytes <= 8 * 1024 else 2, target.shared_bytes // 3 // tile_bytes)
+    deep = few and problem.interleaved and tile_bytes <= 8 * 1024
+    ahead = min(3 if deep else 2, target.shared_bytes // 3 // tile_bytes)
+    if (
+        pipelined
+        and problem.spread > 1
+        and not problem.norm.frozen
+        and shape.threads == MIN_WAVES * target.wave
+    ):
+        # Folded planes leave a program few tiles, so its closing sums across waves show: 1.76 against 1.84.
+        shape = shape._replace(threads=shape.threads // 2)
     return Tiling(shape, max(splits, 1), stages=ahead + 1 if pipelined else 1)
 
 

@@ -8,7 +8,7 @@ import torch
 from wavenorm._gemm import capability
 from wavenorm._gemm.formula import source
 from wavenorm._gemm.problem import Gemm, Source, Term
-from wavenorm._gemm.tiles import SKINNY, Tiling, tilings
+from wavenorm._gemm.tiles import SKINNY, Tiling, prepares_right, tilings
 from wavenorm._integers import ceil_div
 from wavenorm._kernels.gemm_arguments import GemmTensors, GemmTile, Generated, Matrix, Vector, Walk
 from wavenorm._layout import VECTOR_BYTES, Spec, dense
@@ -62,7 +62,7 @@ def plan_gemm(
     tensors = GemmTensors(left, right, epilogue, Vector("output"), *workspace)
     extent = max(each.extent for each in (*specs, *outputs.values(), *scratch.values()))
     tile = _tile(gemm, tiling, rows, columns, target)._replace(long_offsets=extent > _MAX_SHORT_OFFSET)
-    if gemm.dtype.itemsize > specs[len(left)].dtype.itemsize or gemm.right.formula.computes:
+    if prepares_right(gemm, specs):
         # Only the matrix instruction's first operand can come straight from the registers that made it.
         tile = tile._replace(swapped=True)
     tile = tile._replace(drains=target.name == "sm_90" and _may_read_registers(gemm, specs, tile, tiling))

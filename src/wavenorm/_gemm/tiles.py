@@ -1,5 +1,6 @@
 """The tiles that are worth trying for a product. The first is the default, and a race picks among them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,15 @@ from wavenorm._integers import ceil_div, pow2, pow2_below
 from wavenorm._layout import Spec
 from wavenorm._target import Target
 
-# Rows up to each of these share their tiles. Up to `SKINNY`, reading the right operand sets the time.
+# Dynamic rows up to each of these share a race. Up to `SKINNY`, reading the right operand sets the time.
 ROW_CLASSES = (16, 64, 512)
 SKINNY = 64
 _MIN_SIDE, _MIN_DEPTH = 16, 32
 _MAX_SPLITS = 8
+# A compute unit is busy with the first number of waves, and splitting adds them up to the second.
+_BUSY_WAVES, _SPLIT_WAVES = 6, 8
+# Two products halve a tile of more values than this, so that their sums stay in registers.
+_MAX_TWIN_SUMS = 64 * 64
 # Triton keeps some shared memory for barriers and reductions.
 _RESERVED_BYTES = 4096
 
@@ -31,68 +36,108 @@ class Tiling(NamedTuple):
     splits: int = 1
 
 
-# (rows, columns, bytes of depth, warps, stages), by whether loads land in shared memory unattended. Where
-# they do not, each further stage costs registers. A skinny product's rows are its own.
-_TABLE = {
-    True: {
-        16: [(16, 32, 256, 4, 3), (16, 64, 256, 4, 4), (16, 64, 128, 4, 5), (16, 16, 512, 2, 4)],
-        64: [(64, 128, 128, 4, 4), (64, 64, 256, 4, 3), (64, 64, 128, 4, 4)],
-        512: [(64, 128, 128, 4, 4), (128, 128, 128, 8, 3), (64, 64, 128, 4, 4)],
-        None: [(128, 128, 128, 8, 3), (128, 256, 128, 8, 3), (128, 128, 128, 4, 4)],
-    },
-    False: {
-        16: [(16, 64, 256, 4, 2), (16, 32, 256, 2, 2), (16, 64, 128, 4, 2)],
-        64: [(64, 64, 128, 4, 2), (64, 128, 128, 8, 2), (64, 32, 256, 4, 2)],
-        512: [(64, 64, 128, 4, 2), (64, 128, 128, 8, 2), (128, 128, 64, 8, 2)],
-        None: [(128, 128, 64, 8, 2), (128, 128, 128, 8, 2), (128, 256, 64, 8, 2)],
-    },
+class _Reads(NamedTuple):
+    """The bytes that one unit of depth reads, for each row and for each column."""
+
+    row: int
+    column: int
+
+    def step(self, tiling: Tiling) -> int:
+        """Return the bytes of one step of a tiling."""
+        return (tiling.rows * self.row + tiling.columns * self.column) * tiling.depth
+
+
+# Lists of (rows, columns, bytes of depth, warps, stages), by the most rows that each is for.
+_Table = dict[float, list[tuple[int, int, int, int, int]]]
+
+# These three were timed on an H100. They are for GPUs whose loads land in shared memory unattended.
+_STORED: _Table = {
+    16: [(16, 128, 256, 8, 3), (16, 64, 256, 8, 3), (16, 32, 256, 2, 3)],
+    64: [(64, 128, 256, 8, 3), (64, 64, 256, 8, 3), (64, 64, 128, 4, 4)],
+    math.inf: [(128, 256, 128, 8, 3), (128, 128, 128, 8, 3), (64, 128, 128, 4, 4)],
+}
+# fp8 holds two sums, for which the largest tile has no registers.
+_CODES: _Table = {**_STORED, math.inf: [(128, 128, 128, 4, 3), (64, 128, 128, 4, 4)]}
+# Two warps keep to the synchronous matrix instruction, which takes converted weights sooner: 25 µs against
+# 30 at 16 rows. With many rows, a tall tile converts each weight fewer times.
+_PREPARED: _Table = {
+    16: [(16, 64, 256, 2, 3), (16, 32, 256, 2, 3)],
+    32: [(32, 64, 256, 2, 3), (32, 64, 128, 2, 3)],
+    64: [(64, 64, 128, 4, 4), (64, 128, 128, 8, 4)],
+    128: [(128, 64, 256, 4, 3), (64, 64, 256, 4, 4)],
+    math.inf: [(256, 64, 128, 4, 3), (128, 64, 256, 4, 3)],
+}
+# On other GPUs each further stage costs registers.
+_THROUGH_REGISTERS: _Table = {
+    16: [(16, 64, 256, 4, 2), (16, 32, 256, 2, 2), (16, 64, 128, 4, 2)],
+    64: [(64, 64, 128, 4, 2), (64, 128, 128, 8, 2), (64, 32, 256, 4, 2)],
+    512: [(64, 64, 128, 4, 2), (64, 128, 128, 8, 2), (128, 128, 64, 8, 2)],
+    math.inf: [(128, 128, 64, 8, 2), (128, 128, 128, 8, 2), (128, 256, 64, 8, 2)],
 }
 
 
 def row_class(rows: int) -> int | None:
-    """Return the most rows that share tiles with this many, or None if there is no limit."""
+    """Return the most rows that share a race with this many, or None if there is no limit."""
     return next((limit for limit in ROW_CLASSES if rows <= limit), None)
 
 
+def prepares_right(gemm: Gemm, specs: Sequence[Spec]) -> bool:
+    """Return whether the right operand is widened or computed on its way to the matrix instruction."""
+    first = specs[len(gemm.left.sources)]
+    return first.dtype.itemsize < gemm.dtype.itemsize or gemm.right.formula.computes
+
+
 def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Target) -> list[Tiling]:
-    """Return tilings that fit the target."""
-    batches, rows, columns = gemm.sizes(shape)
-    left, right, _ = gemm.by_term(specs)
-    # The bytes that a step of depth reads, for each row and for each column.
-    row_bytes, column_bytes = (
-        sum(spec.dtype.itemsize for source, spec in term if all(source.ranks[1:]) and 0 not in spec.strides)
-        for term in (left, right)
+    """Return tilings that fit the target. Those that fill it come first."""
+    (batches, rows, columns), size = gemm.sizes(shape), gemm.dtype.itemsize
+    reads = _Reads(
+        *(
+            sum(
+                spec.dtype.itemsize
+                for source, spec in term
+                if all(source.ranks[1:]) and 0 not in spec.strides
+            )
+            for term in gemm.by_term(specs)[:2]
+        )
     )
-    stored = min(gemm.dtype.itemsize, max(column_bytes // gemm.products, 1))
-    found = []
-    for high, wide, depth_bytes, warps, stages in _TABLE[target.async_copy][row_class(rows)]:
-        depth = depth_bytes // (stored if rows <= SKINNY else gemm.dtype.itemsize)
+    skinny, table = rows <= SKINNY, _table(gemm, specs, target)
+    # A skinny product's depth counts the weight's bytes as they are stored.
+    unit = min(size, max(reads.column // gemm.products, size // 2, 1)) if skinny else size
+    waves = {}
+    for high, wide, depth_bytes, warps, stages in next(table[most] for most in table if rows <= most):
+        depth = depth_bytes // unit
         if gemm.dtype == torch.float32 and not ("float32" in target.dots or uses_tf32(gemm, target)):
             # Without matrix instructions, a thread holds its operands for the whole depth.
             high, wide, depth = min(high, 64), min(wide, 32), _MIN_DEPTH
-        tiling = Tiling(
-            high,
-            max(min(wide // gemm.products if wide > 64 else wide, pow2(columns)), _MIN_SIDE),
-            min(pow2_below(depth), max(pow2(gemm.depth), _MIN_DEPTH)),
-            warps,
-            stages,
-        )
-        tiling = _fitted(tiling, gemm, row_bytes, column_bytes, target)
-        if rows <= SKINNY:
-            tiling = tiling._replace(splits=_splits(tiling, gemm.depth, batches, columns, target))
-        found.append(tiling)
-    return list(dict.fromkeys(found))
+        if gemm.products > 1 and high * wide > _MAX_TWIN_SUMS:
+            high, wide = (high // 2, wide) if high > wide else (high, wide // 2)
+        depth = min(pow2_below(depth), max(pow2(gemm.depth), _MIN_DEPTH))
+        tiling = Tiling(high, max(min(wide, pow2(columns)), _MIN_SIDE), depth, warps, stages)
+        tiling = _fitted(tiling, gemm, reads, target)
+        programs = max(batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns), 1)
+        if skinny:
+            tiling = tiling._replace(splits=_splits(tiling, gemm.depth, programs, reads, target))
+        waves[tiling] = min(programs * warps / target.compute_units, _BUSY_WAVES)
+    return sorted(waves, key=waves.__getitem__, reverse=True)
 
 
-def _fitted(tiling: Tiling, gemm: Gemm, row_bytes: int, column_bytes: int, target: Target) -> Tiling:
+def _table(gemm: Gemm, specs: Sequence[Spec], target: Target) -> _Table:
+    if not target.async_copy:
+        return _THROUGH_REGISTERS
+    return _PREPARED if prepares_right(gemm, specs) else _CODES if gemm.dtype.itemsize == 1 else _STORED
+
+
+def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, target: Target) -> Tiling:
     """Shrink a tiling until a step's operands fit in shared memory and in registers."""
     size, operands = gemm.dtype.itemsize, (gemm.left, gemm.right)
-    as_stored = row_bytes == size == column_bytes // gemm.products
-    direct = target.async_copy and as_stored and not any(term.formula.computes for term in operands)
+    # An operand that is not multiplied as it was loaded takes shared memory once more.
+    again = [
+        0 if target.async_copy and read == whole and not term.formula.computes else whole
+        for term, read, whole in zip(operands, reads, (size, size * gemm.products), strict=True)
+    ]
 
     def fits(each: Tiling) -> bool:
-        loaded = (each.rows * row_bytes + each.columns * column_bytes) * each.depth
-        finished = 0 if direct else (each.rows + each.columns * gemm.products) * size * each.depth
+        loaded, finished = reads.step(each), _Reads(*again).step(each)
         sides = zip((each.rows, each.columns), operands, strict=True)
         floats = sum(side * len(term.formula.results) for side, term in sides if term.formula.computes)
         if target.async_copy:
@@ -115,8 +160,9 @@ def _fitted(tiling: Tiling, gemm: Gemm, row_bytes: int, column_bytes: int, targe
     return tiling
 
 
-def _splits(tiling: Tiling, depth: int, batches: int, columns: int, target: Target) -> int:
-    """Split the depth until each compute unit has about three programs, while each fills its pipeline."""
-    programs = max(batches * ceil_div(columns, tiling.columns), 1)
+def _splits(tiling: Tiling, depth: int, programs: int, reads: _Reads, target: Target) -> int:
+    """Split the depth while all programs still run at once, and each fills its pipeline."""
+    held = target.shared_bytes // max(tiling.stages * reads.step(tiling), 1)
+    resident = min(held, _SPLIT_WAVES // tiling.warps) if target.async_copy else 3
     steps = ceil_div(depth, tiling.depth)
-    return pow2_below(min(3 * target.compute_units / programs, steps / tiling.stages, _MAX_SPLITS))
+    return pow2_below(min(resident * target.compute_units / programs, steps / tiling.stages, _MAX_SPLITS))

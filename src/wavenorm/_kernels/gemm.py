@@ -110,8 +110,6 @@ def _multiply(
     squares = tl.zeros((rows[0] + block[0]).shape, tl.float32)
     for step in range(tl.constexpr(TILE.steps)):
         start = (split * TILE.steps + step) * TILE.block
-        if TILE.stagger:
-            start = (split * TILE.steps + (step + first_column // TILE.columns) % TILE.steps) * TILE.block
         depth = _span(start, TILE.depth, TILE.block, WHOLE, 1 - ROW_AXIS)
         left = _operands(LEFT, tensors.left, batch, rows, depth, TILE.clears_left)
         depth = _span(start, TILE.depth, TILE.block, WHOLE, ROW_AXIS)

@@ -74,6 +74,5 @@ class GemmTile(NamedTuple):
     steps: int
     # Whether each step waits for its matrix instructions.
     drains: bool = False
-    stagger: bool = False
     multiplies: bool = True
     finishes: bool = True

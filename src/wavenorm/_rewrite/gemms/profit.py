@@ -35,6 +35,8 @@ def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
     _, rows, columns = gemm.sizes(sizes)
     if (rows + columns) * gemm.depth < _TINY or 0 in sizes:
         raise DeclinedError("it is tiny, or its size depends on the data")
+    if gemm.depth == 1:
+        raise DeclinedError("with a depth of 1, Inductor makes it an elementwise step")
     epilogue = epilogue and _is_stored(fusion.result)
     if not cost.separate_kernels(gemm, sizes, specs, epilogue):
         raise DeclinedError("Inductor fuses its steps into the kernel after them")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from wavenorm._integers import pow2_below
+from wavenorm._integers import ceil_div, pow2, pow2_below
 from wavenorm._planning import Shape
 from wavenorm._rows.problem import RowProblem
 from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
@@ -63,6 +63,9 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
         programs = 1 if large and not (problem.strided and shape.columns < problem.width) else 2
     else:
         programs = load.programs(shape, target)
+        if pipelined and not (windowed or problem.norm.activation):
+            # A gate's arithmetic needs no more programs than keep the memory busy: 1.06 against 1.11.
+            programs = min(programs, pow2(ceil_div(_BYTES_IN_FLIGHT, 2 * tile_bytes)))
     ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
     if windowed and problem.width <= _NARROW_WIDTH:
         # Narrow windows overlap so much that they need no more: 1.19 against 1.44 at width 127.
