@@ -10,9 +10,11 @@ import re
 import sys
 
 import torch
+import torch.nn.functional as F
 
 import wavenorm as wn
 from wavenorm._bench.cases import OPS, Case
+from wavenorm._bench.products import plan_traced
 from wavenorm._channels import planner
 from wavenorm._channels.norm import RUNNING, ChannelNorm
 from wavenorm._layout import spec_of
@@ -27,6 +29,10 @@ SOME = ("narrow", "every fusion", "strided", "quantized fn", "channels held", "c
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def bench_case(op, shape, last):
@@ -89,12 +95,18 @@ def formulas(target):
     return "exp2" in offline.compile_launch(plan.launches[-1], plan._buffers, target).asm["ttir"]
 
 
+def heavy_products(target):
+    """Return the spills of products whose operands are unaligned, or whose epilogues read much."""
+    input, odd, codes = empty(4096, 1024), empty(4096, 1001), empty(4096, 1001, dtype=torch.int8)
+    calls = (odd, odd), (odd, codes), (wn.quantize(odd, wn.Quant(torch.int8)), codes)
+    plans = [wn.plan(wn.linear, *each, target=target.name) for each in calls]
+    tensors = input, input, *(empty(4096, 4096) for _ in range(3))
+    plans.append(plan_traced(lambda x, w, a, b, c: F.linear(x, w) * a + b * c, tensors, target))
+    return [each.spills for plan in plans for each in plan.compile()]
+
+
 def register_operands(target):
     """Return for each product whether Hopper's instruction reads registers, and whether each step waits."""
-
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     input, codes = empty(2048, 1024), empty(1024, 1024, dtype=torch.int8)
     transposed = wn.quantize(input, wn.Quant(torch.int8))
     transposed = dataclasses.replace(transposed, data=empty(1024, 2048, dtype=torch.int8).T)
@@ -106,9 +118,12 @@ def register_operands(target):
         "int8 weights, few rows": (input[:64], codes),
         "transposed codes": (transposed, codes),
     }
+    plans = {name: wn.plan(wn.linear, *each, target=target.name) for name, each in products.items()}
+    plans["measured"] = plan_traced(
+        lambda x, w: F.linear(F.rms_norm(x, (1024,)), w), products["plain"], target
+    )
     found = {}
-    for name, arguments in products.items():
-        plan = wn.plan(wn.linear, *arguments, target=target.name)
+    for name, plan in plans.items():
         ptx = offline.compile_launch(plan.launches[0], plan._buffers, target).asm["ptx"]
         found[name] = bool(re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", ptx)), "aligned 0; // %r" in ptx
     return found

@@ -52,7 +52,12 @@ def test_each_formula_of_a_product_is_a_function_of_its_own():
     assert compiled("formulas", "sm_90")
 
 
-def test_no_step_of_a_product_overwrites_registers_that_hopper_still_reads():
+def test_no_step_of_a_product_overwrites_an_operand_that_hopper_still_reads():
     found = compiled("register_operands", "sm_90")
     assert (found["plain"], found["int8 weights"]) == ([False, False], [True, True])
+    assert found["measured"][1]
     assert all(waits for reads, waits in found.values() if reads), found
+
+
+def test_unaligned_operands_and_heavy_epilogues_do_not_spill():
+    assert compiled("heavy_products", "sm_90") == [0] * 4

@@ -176,6 +176,13 @@ def test_a_scale_for_each_group_of_the_depth(groups, size):
     assert [each.what for each in check_rewritten(function, *tensors)] == ["mul + linear"]
 
 
+@pytest.mark.parametrize("rows", [3, 64])
+def test_a_norm_without_a_weight_is_a_neighbour_too(rows):
+    tensors = randn(rows, 1024, dtype=BF16), randn(128, 1024, dtype=BF16)
+    decisions = check_rewritten(lambda x, w: F.linear(F.rms_norm(x, (1024,), eps=1e-6), w), *tensors)
+    assert [(each.what, each.fused) for each in decisions] == [("RMSNorm + linear", True)]
+
+
 def test_one_products_epilogue_feeds_the_next_ones_norm():
     def function(x, w, r, b, v):
         return llama(F.linear(x, w) + r, b) @ v

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -101,26 +101,7 @@ class ProductCase:
 
     def plan(self, target: Target) -> Plan:
         """Return the fused kernel's plan for a target."""
-
-        def capture(graph: torch.fx.GraphModule, _inputs: Any) -> Any:
-            decisions = rewrite_module(graph, BackendPolicy(True, target))
-            plans.extend(Plan(target.name, each.reason) for each in decisions if not each.fused)
-            for node in graph.graph.find_nodes(op="call_function", target=op.fused_gemm):
-                node.target = record
-            graph.recompile()
-            return graph.forward
-
-        def record(tensors: list[Tensor], text: str, shape: list[int], tiling: list[int]) -> Tensor:
-            specs = dict(zip(op.NAMES, map(spec_of, tensors), strict=False))
-            plans.append(as_plan(plan_gemm(from_text(text), shape, specs, target)))
-            return op.fused_gemm(tensors, text, shape, tiling)
-
-        torch.compiler.reset()
-        plans: list[Plan] = []
-        torch.compile(PRODUCTS[self.op][0], backend=capture, dynamic=False)(
-            **self.tensors(torch.device("meta"))
-        )
-        return plans[0]
+        return plan_traced(PRODUCTS[self.op][0], self.tensors(torch.device("meta")).values(), target)
 
     def faults(self, device: torch.device) -> list[str]:
         """Hold the fused kernel to the accuracy rule, whether or not it would win its race."""
@@ -139,3 +120,25 @@ class ProductCase:
         allowed = _SLACK * plain + _FLOOR * largest(exact)
         wrong = [] if error <= allowed else [f"output is off by {error:.3g}, over {allowed:.3g}"]
         return [*(f"no kernel ran: {reason}" for reason in refusals), *wrong]
+
+
+def plan_traced(function: Callable[..., Tensor], arguments: Iterable[Tensor], target: Target) -> Plan:
+    """Return the plan of the product that the backend makes of a function on meta tensors."""
+
+    def capture(graph: torch.fx.GraphModule, _inputs: Any) -> Any:
+        decisions = rewrite_module(graph, BackendPolicy(True, target))
+        plans.extend(Plan(target.name, each.reason) for each in decisions if not each.fused)
+        for node in graph.graph.find_nodes(op="call_function", target=op.fused_gemm):
+            node.target = record
+        graph.recompile()
+        return graph.forward
+
+    def record(tensors: list[Tensor], text: str, shape: list[int], tiling: list[int]) -> Tensor:
+        specs = dict(zip(op.NAMES, map(spec_of, tensors), strict=False))
+        plans.append(as_plan(plan_gemm(from_text(text), shape, specs, target)))
+        return op.fused_gemm(tensors, text, shape, tiling)
+
+    torch.compiler.reset()
+    plans: list[Plan] = []
+    torch.compile(function, backend=capture, dynamic=False)(*arguments)
+    return plans[0]

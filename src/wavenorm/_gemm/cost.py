@@ -47,7 +47,8 @@ def estimate(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], epilogue: 
 
 def _is_prepared(gemm: Gemm, specs: Sequence[Spec]) -> list[bool]:
     """Return for each operand whether BLAS would need it computed or converted first."""
-    return [
+    left, right = (
         term.formula.computes or any(spec.dtype != gemm.dtype for _, spec in sourced)
         for term, sourced in zip((gemm.left, gemm.right), gemm.by_term(specs), strict=False)
-    ]
+    )
+    return [left or gemm.eps is not None, right]

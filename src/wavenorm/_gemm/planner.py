@@ -65,7 +65,9 @@ def plan_gemm(
     if prepares_right(gemm, specs):
         # Only the matrix instruction's first operand can come straight from the registers that made it.
         tile = tile._replace(swapped=True)
-    tile = tile._replace(drains=target.name == "sm_90" and _may_read_registers(gemm, specs, tile, tiling))
+    first_side = tile.columns if tile.swapped else tile.rows
+    if target.name == "sm_90" and tiling.warps >= MIN_WAVES and first_side >= _ASYNC_SIDE:
+        tile = tile._replace(drains=not _is_plain(gemm, specs))
 
     def launch(tile: GemmTile, tiling: Tiling) -> Launch:
         programs = tiling.splits * batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -110,19 +112,16 @@ def _tile(gemm: Gemm, tiling: Tiling, rows: int, columns: int, target: Target) -
     )
 
 
-def _may_read_registers(gemm: Gemm, specs: Sequence[Spec], tile: GemmTile, tiling: Tiling) -> bool:
-    """Return whether Hopper's asynchronous instruction may get an operand that is not in shared memory."""
-    first = int(tile.swapped)
-    if tiling.warps < MIN_WAVES or (tile.rows, tile.columns)[first] < _ASYNC_SIDE:
-        return False
+def _is_plain(gemm: Gemm, specs: Sequence[Spec]) -> bool:
+    """Return whether both operands go from shared memory to the matrix instruction, and nowhere else."""
+    left, right, _ = gemm.by_term(specs)
     as_stored = all(
         spec.dtype == gemm.dtype
-        and all(source.ranks[1:])
-        and 0 not in spec.strides
+        and source.is_whole(spec)
         and (spec.strides[-1] == 1 or spec.dtype.itemsize == 2)
-        for source, spec in gemm.by_term(specs)[first]
+        for source, spec in (*left, *right)
     )
-    return not as_stored or gemm.terms[first].formula.computes
+    return as_stored and gemm.eps is None and not (gemm.left.formula.computes or gemm.right.formula.computes)
 
 
 def _matrix(source: Source, name: str, spec: Spec, fixed_first: bool) -> Matrix:

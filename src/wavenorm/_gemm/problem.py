@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from wavenorm._gemm.formula import Formula, Step
-from wavenorm._layout import dtype_name
+from wavenorm._layout import Spec, dtype_name
 from wavenorm._runtime.dispatch import runs_while_compiling
 
 _T = TypeVar("_T")
@@ -32,6 +32,10 @@ class Source(NamedTuple):
         """Sort a value for each axis into the groups."""
         batch, first, _ = self.ranks
         return [values[:batch], values[batch : batch + first], values[batch + first :]]
+
+    def is_whole(self, spec: Spec) -> bool:
+        """Return whether a tensor has a value for each element of a tile, and is not broadcast over it."""
+        return all(self.ranks[1:]) and 0 not in spec.strides
 
 
 class Term(NamedTuple):

@@ -1,5 +1,6 @@
 """The tiles that are worth trying for a product. The first is the default, and a race picks among them."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,10 +18,13 @@ ROW_CLASSES = (16, 64, 512)
 SKINNY = 64
 _MIN_SIDE, _MIN_DEPTH = 16, 32
 _MAX_SPLITS = 8
-# A compute unit is busy with the first number of waves, and splitting adds them up to the second.
-_BUSY_WAVES, _SPLIT_WAVES = 6, 8
-# Two products halve a tile of more values than this, so that their sums stay in registers.
-_MAX_TWIN_SUMS = 64 * 64
+# The waves that keep a compute unit busy, and the most that splitting the depth gives it.
+_BUSY_WAVES = 6
+_SPLIT_WAVES = 8
+# The registers that a thread has for its sums and its epilogue's tensors together.
+_EPILOGUE_REGISTERS = 192
+# Narrower copies to shared memory take so many addresses that a large tile spills.
+_MIN_COPY_BYTES = 8
 # Triton keeps some shared memory for barriers and reductions.
 _RESERVED_BYTES = 4096
 
@@ -37,10 +41,11 @@ class Tiling(NamedTuple):
 
 
 class _Reads(NamedTuple):
-    """The bytes that one unit of depth reads, for each row and for each column."""
+    """The bytes that one unit of depth reads for each row and each column, and the epilogue for each sum."""
 
     row: int
     column: int
+    sum: int = 0
 
     def step(self, tiling: Tiling) -> int:
         """Return the bytes of one step of a tiling."""
@@ -56,7 +61,7 @@ _STORED: _Table = {
     64: [(64, 128, 256, 8, 3), (64, 64, 256, 8, 3), (64, 64, 128, 4, 4)],
     math.inf: [(128, 256, 128, 8, 3), (128, 128, 128, 8, 3), (64, 128, 128, 4, 4)],
 }
-# fp8 holds two sums, for which the largest tile has no registers.
+# The largest tile is slower for int8, and has no registers for fp8's second, precise sum.
 _CODES: _Table = {**_STORED, math.inf: [(128, 128, 128, 4, 3), (64, 128, 128, 4, 4)]}
 # Two warps keep to the synchronous matrix instruction, which takes converted weights sooner: 25 µs against
 # 30 at 16 rows. With many rows, a tall tile converts each weight fewer times.
@@ -67,7 +72,7 @@ _PREPARED: _Table = {
     128: [(128, 64, 256, 4, 3), (64, 64, 256, 4, 4)],
     math.inf: [(256, 64, 128, 4, 3), (128, 64, 256, 4, 3)],
 }
-# On other GPUs each further stage costs registers.
+# On other GPUs, and for unaligned operands, each further stage costs registers.
 _THROUGH_REGISTERS: _Table = {
     16: [(16, 64, 256, 4, 2), (16, 32, 256, 2, 2), (16, 64, 128, 4, 2)],
     64: [(64, 64, 128, 4, 2), (64, 128, 128, 8, 2), (64, 32, 256, 4, 2)],
@@ -90,16 +95,12 @@ def prepares_right(gemm: Gemm, specs: Sequence[Spec]) -> bool:
 def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Target) -> list[Tiling]:
     """Return tilings that fit the target. Those that fill it come first."""
     (batches, rows, columns), size = gemm.sizes(shape), gemm.dtype.itemsize
-    reads = _Reads(
-        *(
-            sum(
-                spec.dtype.itemsize
-                for source, spec in term
-                if all(source.ranks[1:]) and 0 not in spec.strides
-            )
-            for term in gemm.by_term(specs)[:2]
-        )
+    left, right, epilogue = (
+        [spec for source, spec in term if source.is_whole(spec)] for term in gemm.by_term(specs)
     )
+    reads = _Reads(*(sum(each.dtype.itemsize for each in term) for term in (left, right, epilogue)))
+    if not all(map(_is_copyable, (*left, *right))):
+        target = dataclasses.replace(target, async_copy=False)
     skinny, table = rows <= SKINNY, _table(gemm, specs, target)
     # A skinny product's depth counts the weight's bytes as they are stored.
     unit = min(size, max(reads.column // gemm.products, size // 2, 1)) if skinny else size
@@ -109,8 +110,6 @@ def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Tar
         if gemm.dtype == torch.float32 and not ("float32" in target.dots or uses_tf32(gemm, target)):
             # Without matrix instructions, a thread holds its operands for the whole depth.
             high, wide, depth = min(high, 64), min(wide, 32), _MIN_DEPTH
-        if gemm.products > 1 and high * wide > _MAX_TWIN_SUMS:
-            high, wide = (high // 2, wide) if high > wide else (high, wide // 2)
         depth = min(pow2_below(depth), max(pow2(gemm.depth), _MIN_DEPTH))
         tiling = Tiling(high, max(min(wide, pow2(columns)), _MIN_SIDE), depth, warps, stages)
         tiling = _fitted(tiling, gemm, reads, target)
@@ -121,6 +120,13 @@ def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Tar
     return sorted(waves, key=waves.__getitem__, reverse=True)
 
 
+def _is_copyable(spec: Spec) -> bool:
+    """Return whether a tensor's dense axis comes in aligned runs that are worth a copy each."""
+    axes = [(size, stride) for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1]
+    run = math.gcd(*(size if stride == 1 else stride for size, stride in axes)) * spec.dtype.itemsize
+    return spec.aligned and 1 in spec.strides and run % _MIN_COPY_BYTES == 0
+
+
 def _table(gemm: Gemm, specs: Sequence[Spec], target: Target) -> _Table:
     if not target.async_copy:
         return _THROUGH_REGISTERS
@@ -128,12 +134,12 @@ def _table(gemm: Gemm, specs: Sequence[Spec], target: Target) -> _Table:
 
 
 def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, target: Target) -> Tiling:
-    """Shrink a tiling until a step's operands fit in shared memory and in registers."""
+    """Shrink a tiling until its sums and a step's operands fit in shared memory and in registers."""
     size, operands = gemm.dtype.itemsize, (gemm.left, gemm.right)
     # An operand that is not multiplied as it was loaded takes shared memory once more.
     again = [
         0 if target.async_copy and read == whole and not term.formula.computes else whole
-        for term, read, whole in zip(operands, reads, (size, size * gemm.products), strict=True)
+        for term, read, whole in zip(operands, reads[:2], (size, size * gemm.products), strict=True)
     ]
 
     def fits(each: Tiling) -> bool:
@@ -148,16 +154,27 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, target: Target) -> Tiling
             shared <= target.shared_bytes - _RESERVED_BYTES and registers <= room * each.warps * target.wave
         )
 
+    def holds_sums(each: Tiling) -> bool:
+        values = each.rows * each.columns / (each.warps * target.wave)
+        beside_operands = values * gemm.products <= (128 if target.async_copy else 64)
+        return beside_operands and values * (gemm.products + reads.sum / 4) <= _EPILOGUE_REGISTERS
+
+    while not holds_sums(tiling):
+        tiling = _halved(tiling)
     while not fits(tiling):
         if tiling.depth > _MIN_DEPTH:
             tiling = tiling._replace(depth=tiling.depth // 2)
         elif tiling.stages > 2:
             tiling = tiling._replace(stages=tiling.stages - 1)
-        elif tiling.columns >= tiling.rows:
-            tiling = tiling._replace(columns=tiling.columns // 2)
         else:
-            tiling = tiling._replace(rows=tiling.rows // 2)
+            tiling = _halved(tiling)
     return tiling
+
+
+def _halved(tiling: Tiling) -> Tiling:
+    if tiling.columns >= tiling.rows:
+        return tiling._replace(columns=tiling.columns // 2)
+    return tiling._replace(rows=tiling.rows // 2)
 
 
 def _splits(tiling: Tiling, depth: int, programs: int, reads: _Reads, target: Target) -> int:

@@ -26,7 +26,7 @@ def take_turn(LINK: tl.constexpr) -> None:
 def drain_products() -> None:
     """Wait until Hopper's matrix instructions are done with their operands.
 
-    Triton 3.6 to 3.8 let a loop's next step overwrite registers that these still read, which gives wrong
-    sums: https://github.com/triton-lang/triton/issues/9433.
+    Triton 3.6 to 3.8 let a loop overwrite an operand that these still read, if it is in registers or has
+    a second reader, which gives wrong sums: https://github.com/triton-lang/triton/issues/9433.
     """
     _control("wgmma.wait_group.sync.aligned 0; // $0")

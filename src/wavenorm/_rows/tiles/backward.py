@@ -64,7 +64,7 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     else:
         programs = load.programs(shape, target)
         if pipelined and not (windowed or problem.norm.activation):
-            # A gate's arithmetic needs no more programs than keep the memory busy: 1.06 against 1.11.
+            # A gate needs no more programs than keep the memory busy: 1.06 against 1.11 at 4,096.
             programs = min(programs, pow2(ceil_div(_BYTES_IN_FLIGHT, 2 * tile_bytes)))
     ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
     if windowed and problem.width <= _NARROW_WIDTH:
