@@ -1,6 +1,7 @@
 """What every planner needs: tile shapes, scratch tensors, sums of partial results, and the grid's limit."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Link, Operand, Partials
 from wavenorm._layout import Spec, dense
 from wavenorm._schedule import Buffers, Launch, Schedule
-from wavenorm._target import MIN_WAVES, Target
+from wavenorm._target import MIN_WAVES, THREAD_REGISTERS, Target
 
 
 class Shape(NamedTuple):
@@ -103,6 +104,15 @@ def register_limit(registers: int, target: Target) -> tuple[tuple[str, int], ...
     return (("maxnreg", registers),) if target.backend == "cuda" else ()
 
 
+def _with_room(launch: Launch, target: Target) -> Launch:
+    """Let a lone program have all its compute unit's registers. Blackwell's assembler would spill a few."""
+    alone = math.prod(launch.grid) <= target.compute_units
+    if target.name != "sm_100" or not alone or "maxnreg" in dict(launch._options):
+        return launch
+    registers = min(target.registers // (launch.num_warps * target.wave), THREAD_REGISTERS)
+    return dataclasses.replace(launch, _options=(*launch._options, *register_limit(registers, target)))
+
+
 def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Schedule:
     """Return the plan with its launches linked, or a refusal if a grid is too large for the target."""
     for launch in launches:
@@ -112,7 +122,7 @@ def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Sche
             return Schedule(target.name, reason=reason)
     follows = [False, *(target.overlaps and launch._early for launch in launches[1:]), False]
     launches = [
-        dataclasses.replace(launch, _link=Link(follows[index], leads=follows[index + 1]))
+        dataclasses.replace(_with_room(launch, target), _link=Link(follows[index], leads=follows[index + 1]))
         for index, launch in enumerate(launches)
     ]
     return Schedule(target.name, buffers, tuple(launches))

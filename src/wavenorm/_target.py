@@ -11,6 +11,7 @@ from wavenorm._errors import ArgumentError
 from wavenorm._tuning import Tuner
 
 MAX_BLOCK_THREADS = 1024
+THREAD_REGISTERS = 255
 # One wave for each scheduler of a compute unit.
 MIN_WAVES = 4
 

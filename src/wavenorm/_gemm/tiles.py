@@ -93,7 +93,7 @@ def prepares_right(gemm: Gemm, specs: Sequence[Spec]) -> bool:
 
 
 def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Target) -> list[Tiling]:
-    """Return tilings that fit the target. Those that fill it come first."""
+    """Return tilings that fit the target. Of the timed ones, those that fill it come first."""
     (batches, rows, columns), size = gemm.sizes(shape), gemm.dtype.itemsize
     left, right, epilogue = (
         [spec for source, spec in term if source.is_whole(spec)] for term in gemm.by_term(specs)
@@ -117,7 +117,7 @@ def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Tar
         if skinny:
             tiling = tiling._replace(splits=_splits(tiling, gemm.depth, programs, reads, target))
         waves[tiling] = min(programs * warps / target.compute_units, _BUSY_WAVES)
-    return sorted(waves, key=waves.__getitem__, reverse=True)
+    return sorted(waves, key=waves.__getitem__, reverse=True) if target.async_copy else list(waves)
 
 
 def _is_copyable(spec: Spec) -> bool:

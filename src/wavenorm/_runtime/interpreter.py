@@ -98,6 +98,16 @@ def _repair_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_tensor
 
 
+def _repair_constants() -> None:
+    """Leave `constant * tensor` to the tensor, as the compiler does. The product is no constant."""
+
+    def yielding(shipped: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else shipped(self, other)
+
+    for name in ("__add__", "__sub__", "__mul__", "__truediv__"):
+        setattr(tl.constexpr, name, yielding(getattr(tl.constexpr, name)))
+
+
 def _repair_fnuz() -> None:
     """Before Triton 3.8, the interpreter has gfx942's fp8 type but cannot convert to it."""
     shipped = interpreter._patch_lang_core
@@ -169,6 +179,7 @@ def repair() -> None:
     _repair_numerics()
     _repair_sums()
     _repair_loop_bounds()
+    _repair_constants()
     _repair_fnuz()
     _patch_language_once_per_launch()
     _remember_types()

@@ -6,9 +6,8 @@ from wavenorm._integers import ceil_div, pow2, pow2_below
 from wavenorm._planning import Shape
 from wavenorm._rows.problem import RowProblem
 from wavenorm._rows.tiles.shapes import Tiling, row_shape, segment_shape, strided_shape
-from wavenorm._target import MIN_WAVES, Target
+from wavenorm._target import MIN_WAVES, THREAD_REGISTERS, Target
 
-_THREAD_REGISTERS = 255
 _NARROW_WIDTH = 256
 # Each of these takes one register for each column, since modulation folds into the weight and the bias.
 _PER_COLUMN_REGISTERS = (
@@ -90,7 +89,7 @@ class _RegisterLoad(NamedTuple):
 
     def fits(self, shape: Shape, target: Target) -> bool:
         """Return whether the shape compiles without spills."""
-        limit = min(_THREAD_REGISTERS, target.registers // shape.threads)
+        limit = min(THREAD_REGISTERS, target.registers // shape.threads)
         return shape.per_thread * self.per_value + self.fixed <= limit
 
     def programs(self, shape: Shape, target: Target) -> int:
@@ -98,7 +97,7 @@ class _RegisterLoad(NamedTuple):
 
         It is a power of two, so that if the estimate is wrong they still run in full rounds.
         """
-        registers = min(shape.per_thread * self.per_value + self.fixed, _THREAD_REGISTERS)
+        registers = min(shape.per_thread * self.per_value + self.fixed, THREAD_REGISTERS)
         return min(pow2_below(target.registers / (shape.threads * registers)), 8)
 
 
@@ -131,7 +130,7 @@ def _whole_shapes(problem: RowProblem, windowed: bool, target: Target) -> list[S
         ]
         return [shape for shape in shapes if shape.threads <= 512]
     # The most threads that can each have all their registers: the fewer, the less overhead.
-    max_threads = pow2_below(target.registers / _THREAD_REGISTERS)
+    max_threads = pow2_below(target.registers / THREAD_REGISTERS)
     # Waves that hold different rows must meet at the end, so two programs of two waves beat one of
     # four, unless rows are narrow: 1.06 against 1.11 for LayerNorm at width 768.
     min_threads = (2 if width > _NARROW_WIDTH else MIN_WAVES) * target.wave
