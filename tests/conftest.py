@@ -67,6 +67,8 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def room():
+    gc.collect()
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 30e9:
         pytest.skip("needs 30 GB of free GPU memory")
     yield

@@ -13,6 +13,7 @@ import wavenorm as wn
 from wavenorm import _store, _timing
 from wavenorm._errors import StoreWarning
 from wavenorm._gemm import race
+from wavenorm._gemm.tiles import Tiling
 from wavenorm._rewrite.backend import rewrite_module
 from wavenorm._rewrite.profit import BackendPolicy
 
@@ -87,6 +88,14 @@ def test_it_must_win_by_a_margin_and_races_only_once(took, fused, clock):
     first, count = decide(), len(clock.raced)
     assert (first.fused, first.reason) == (fused, f"it took {took:.0f} µs, and BLAS and separate kernels 140")
     assert (decide(), len(clock.raced)) == (first, count)
+
+
+@pytest.mark.parametrize(
+    ("took", "separate", "fused"), [(10.0, 17.0, False), (10.0, 21.0, True), (80.0, 87.0, True)]
+)
+def test_a_short_kernel_must_also_pay_for_its_host_time(took, separate, fused, clock, monkeypatch):
+    monkeypatch.setattr(race, "outcome", lambda *_: race.Outcome(Tiling(16, 32, 64, 2, 3), took, separate))
+    assert decide().fused == fused
 
 
 def test_an_epilogue_that_inductor_would_fuse_anyway_earns_nothing(clock):

@@ -15,6 +15,9 @@ from wavenorm._target import device_target
 _TINY = 100
 # A fusion must win by more than the timing's noise.
 _MARGIN = 0.97
+# A kernel shorter than this cannot hide its op's host time, so it must also save `_SAVED_US`.
+_HOST_US = 40.0
+_SAVED_US = 10.0
 
 
 def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
@@ -63,6 +66,8 @@ def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
     reason = f"it took {fused:.0f} µs, and BLAS and separate kernels {separate:.0f}"
     if fused > _MARGIN * separate:
         raise DeclinedError(reason)
+    if fused < _HOST_US and separate - fused < _SAVED_US:
+        raise DeclinedError(f"{reason}, which saves less than its call costs the host")
     return reason, tiling
 
 
