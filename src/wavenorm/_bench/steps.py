@@ -15,7 +15,9 @@ from wavenorm._rewrite.backend import backend
 Step = Callable[[], torch.Tensor]
 
 WAYS = ("eager", "patch", "compile", "backend")
-_ROUNDS = 7
+# A short step is paced by the host, whose speed jumps about, so it gets rounds until this time has passed.
+_MIN_ROUNDS = 7
+_MIN_SECONDS = 10
 # Each way rounds in its own places. Against float32, its error may be this many times eager's.
 _SLACK = 1.5
 
@@ -100,7 +102,10 @@ def milliseconds(steps: Sequence[Step]) -> list[float]:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3 / 3
 
-    rounds = [[one_round(each) for each in steps] for _ in range(_ROUNDS)]
+    rounds: list[list[float]] = []
+    end = time.monotonic() + _MIN_SECONDS
+    while len(rounds) < _MIN_ROUNDS or time.monotonic() < end:
+        rounds.append([one_round(each) for each in steps])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
