@@ -28,7 +28,7 @@ SOME = ("narrow", "every fusion", "strided", "quantized fn", "channels held", "c
 
 
 def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+    return empty(*shape, dtype=dtype).requires_grad_()
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -90,7 +90,7 @@ def shared_by_ranks(target):
 
 def formulas(target):
     """Return whether an epilogue is compiled although it takes the types that a prologue does."""
-    input, weight = (meta(size, 32, dtype=torch.float32).detach() for size in (16, 64))
+    input, weight = (empty(size, 32, dtype=torch.float32) for size in (16, 64))
     plan = wn.plan(wn.linear, input, weight, activation="sigmoid", target=target.name)
     return "exp2" in offline.compile_launch(plan.launches[-1], plan._buffers, target).asm["ttir"]
 

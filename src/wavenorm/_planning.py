@@ -11,7 +11,7 @@ from wavenorm._integers import ceil_div
 from wavenorm._kernels.arguments import Link, Operand, Partials
 from wavenorm._layout import Spec, dense
 from wavenorm._schedule import Buffers, Launch, Schedule
-from wavenorm._target import MIN_WAVES, THREAD_REGISTERS, Target
+from wavenorm._target import MIN_WAVES, Target
 
 
 class Shape(NamedTuple):
@@ -109,7 +109,7 @@ def _with_room(launch: Launch, target: Target) -> Launch:
     alone = math.prod(launch.grid) <= target.compute_units
     if target.name != "sm_100" or not alone or "maxnreg" in dict(launch._options):
         return launch
-    registers = min(target.registers // (launch.num_warps * target.wave), THREAD_REGISTERS)
+    registers = target.thread_registers(launch.num_warps * target.wave)
     return dataclasses.replace(launch, _options=(*launch._options, *register_limit(registers, target)))
 
 

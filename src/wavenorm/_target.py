@@ -41,6 +41,10 @@ class Target:
         """Triton's name for the vendor."""
         return "hip" if self.name.startswith("gfx") else "cuda"
 
+    def thread_registers(self, threads: int) -> int:
+        """Return the most registers that each thread of a program of that size can have."""
+        return min(self.registers // threads, THREAD_REGISTERS)
+
     def max_programs(self, warps: int) -> int:
         """Return the largest grid. HIP counts it in threads, CUDA in blocks."""
         return (2**32 - 1) // (warps * self.wave) if self.backend == "hip" else 2**31 - 1

@@ -123,7 +123,7 @@ class Grid:
         else:
             kernel, tensors = "channel_forward", ChannelForwardTensors  # type: ignore[assignment]
             arguments += (norm.eps, norm.momentum or 0.0)
-        registers = min(REGISTERS, self.target.registers // shape.threads)
+        registers = min(REGISTERS, self.target.thread_registers(shape.threads))
         return Launch(
             kernel,
             (blocks * problem.samples.size * tiling.splits,),

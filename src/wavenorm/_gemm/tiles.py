@@ -102,7 +102,7 @@ def tilings(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], target: Tar
     if not all(map(_is_copyable, (*left, *right))):
         target = dataclasses.replace(target, async_copy=False)
     skinny, table = rows <= SKINNY, _table(gemm, specs, target)
-    # A skinny product's depth counts the weight's bytes as they are stored.
+    # A skinny product's depth counts the weight's bytes as they are stored, down to half an operand's.
     unit = min(size, max(reads.column // gemm.products, size // 2, 1)) if skinny else size
     waves = {}
     for high, wide, depth_bytes, warps, stages in next(table[most] for most in table if rows <= most):
@@ -137,13 +137,16 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, target: Target) -> Tiling
     """Shrink a tiling until its sums and a step's operands fit in shared memory and in registers."""
     size, operands = gemm.dtype.itemsize, (gemm.left, gemm.right)
     # An operand that is not multiplied as it was loaded takes shared memory once more.
-    again = [
-        0 if target.async_copy and read == whole and not term.formula.computes else whole
-        for term, read, whole in zip(operands, reads[:2], (size, size * gemm.products), strict=True)
-    ]
+    wholes = zip(operands, (reads.row, reads.column), (size, size * gemm.products), strict=True)
+    again = _Reads(
+        *(
+            0 if target.async_copy and read == whole and not term.formula.computes else whole
+            for term, read, whole in wholes
+        )
+    )
 
     def fits(each: Tiling) -> bool:
-        loaded, finished = reads.step(each), _Reads(*again).step(each)
+        loaded, finished = reads.step(each), again.step(each)
         sides = zip((each.rows, each.columns), operands, strict=True)
         floats = sum(side * len(term.formula.results) for side, term in sides if term.formula.computes)
         if target.async_copy:

@@ -41,8 +41,9 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
         and problem.row_count >= _MIN_WINDOW_ROWS
     )
     pipelined = target.async_copy and (copyable or windowed)
+    light = pipelined and not (windowed or problem.norm.activation)
     # Whether memory alone sets the pace, and not arithmetic or latency.
-    streaming = pipelined and not (windowed or problem.norm.activation or "gate" in problem.tensors)
+    streaming = light and "gate" not in problem.tensors
     load = _register_load(problem, windowed)
 
     whole = _whole_shapes(problem, windowed, target)
@@ -62,7 +63,7 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
         programs = 1 if large and not (problem.strided and shape.columns < problem.width) else 2
     else:
         programs = load.programs(shape, target)
-        if pipelined and not (windowed or problem.norm.activation):
+        if light:
             # A gate needs no more programs than keep the memory busy: 1.06 against 1.11 at 4,096.
             programs = min(programs, pow2(ceil_div(_BYTES_IN_FLIGHT, 2 * tile_bytes)))
     ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
@@ -89,8 +90,7 @@ class _RegisterLoad(NamedTuple):
 
     def fits(self, shape: Shape, target: Target) -> bool:
         """Return whether the shape compiles without spills."""
-        limit = min(THREAD_REGISTERS, target.registers // shape.threads)
-        return shape.per_thread * self.per_value + self.fixed <= limit
+        return shape.per_thread * self.per_value + self.fixed <= target.thread_registers(shape.threads)
 
     def programs(self, shape: Shape, target: Target) -> int:
         """Return how many programs a compute unit holds.
