@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from support import DEVICE, ON_GPU, leaf, run_python
 import wavenorm as wn
 from wavenorm import _cli
 from wavenorm._accuracy import compare
-from wavenorm._bench import cases, contenders, models, products, report, run, steps, suites
+from wavenorm._bench import cases, contenders, models, products, report, run, steps, suites, timing
 from wavenorm._bench.run import Result
 from wavenorm._quant import functional as quant
 from wavenorm._rows import functional
@@ -117,6 +118,20 @@ def test_a_product_is_checked_and_a_wrong_one_noticed(op, monkeypatch):
     right = Executable.run
     monkeypatch.setattr(Executable, "run", lambda *given: {"output": right(*given)["output"] * 1.05})
     assert "output is off by" in run.check(case, DEVICE).faults[0]
+
+
+def test_no_call_is_timed_only_after_one_other_or_at_one_depth():
+    seen = []
+
+    def measure(call):
+        # Calls that follow the first are slow, and so is the last at the depth where it first ran.
+        after, depth = seen[-1][0] if seen else None, len(inspect.stack(0))
+        seen.append((call, depth))
+        unlucky = call == 3 and depth == next(each for name, each in seen if name == 3)
+        return call + 100 * (after == 0 or unlucky)
+
+    assert timing.medians(measure, range(4), 21) == [0, 1, 2, 3]
+    assert len(seen) == 4 * 21
 
 
 def test_the_table_and_the_plot(tmp_path):

@@ -2,12 +2,11 @@
 
 import copy
 import dataclasses
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
+from wavenorm._bench import timing
 from wavenorm._bench.models import WORKLOADS
 from wavenorm._patch.model import patch
 from wavenorm._rewrite.backend import backend
@@ -15,9 +14,6 @@ from wavenorm._rewrite.backend import backend
 Step = Callable[[], torch.Tensor]
 
 WAYS = ("eager", "patch", "compile", "backend")
-# A short step is paced by the host, whose speed jumps about, so it gets rounds until this time has passed.
-_MIN_ROUNDS = 7
-_MIN_SECONDS = 10
 # Each way rounds in its own places. Against float32, its error may be this many times eager's.
 _SLACK = 1.5
 
@@ -86,27 +82,9 @@ def measure(
     ]
     if device.type == "cuda" and not result.faults:
         announce("timing")
-        result.ms = dict(zip(steps, milliseconds(list(steps.values())), strict=True))
+        result.ms = dict(zip(steps, timing.step_ms(list(steps.values())), strict=True))
         result.peak_bytes = {way: peak_bytes(each) for way, each in steps.items()}
     return result
-
-
-def milliseconds(steps: Sequence[Step]) -> list[float]:
-    """Time steps by the clock, host included. Rounds interleave, since a GPU's speed drifts as it warms."""
-
-    def one_round(once: Step) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(3):
-            once()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3 / 3
-
-    rounds: list[list[float]] = []
-    end = time.monotonic() + _MIN_SECONDS
-    while len(rounds) < _MIN_ROUNDS or time.monotonic() < end:
-        rounds.append([one_round(each) for each in steps])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def peak_bytes(once: Step) -> int:
