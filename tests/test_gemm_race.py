@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 import torch
 import torch.nn.functional as F
-from gemm_support import assert_as_accurate, codes
+from gemm_support import assert_as_accurate, codes, in_float64
 from support import BF16, DEVICE, randn
 
 import wavenorm as wn
@@ -90,12 +90,52 @@ def test_it_must_win_by_a_margin_and_races_only_once(took, fused, clock):
     assert (decide(), len(clock.raced)) == (first, count)
 
 
+def activated(x, weight, _scale):
+    return F.linear(x, weight).relu()
+
+
 @pytest.mark.parametrize(
-    ("took", "separate", "fused"), [(10.0, 17.0, False), (10.0, 21.0, True), (80.0, 87.0, True)]
+    ("function", "options", "took", "separate", "fused"),
+    [
+        (activated, {}, 10.0, 17.0, False),
+        (activated, {}, 10.0, 21.0, True),
+        (activated, {}, 80.0, 87.0, True),
+        (activated, {"mode": "reduce-overhead"}, 10.0, 17.0, True),
+        (activated, {"triton.cudagraphs": True}, 10.0, 17.0, True),
+        (activated, {"mode": "max-autotune-no-cudagraphs"}, 10.0, 17.0, False),
+        (scaled, {}, 10.0, 17.0, True),
+    ],
 )
-def test_a_short_kernel_must_also_pay_for_its_host_time(took, separate, fused, clock, monkeypatch):
+def test_a_short_kernel_must_pay_for_any_host_time_that_it_adds(
+    function, options, took, separate, fused, clock, monkeypatch
+):
     monkeypatch.setattr(race, "outcome", lambda *_: race.Outcome(Tiling(16, 32, 64, 2, 3), took, separate))
-    assert decide().fused == fused
+    x, weight, scale = tensors()
+    given = x, weight if function is scaled else weight.to(BF16), scale
+    (decision,) = wn.explain(function, given, options=options).decisions
+    assert decision.fused == fused
+
+
+@pytest.mark.parametrize(
+    ("function", "batch"),
+    [(scaled, (2, 2)), (lambda x, weight, scale: (x @ weight.T.bfloat16()).mul(scale), (4,))],
+)
+def test_a_product_that_loses_goes_to_blas_and_not_to_torchs_int8_kernel(function, batch, clock):
+    def run(backend):
+        torch.compiler.reset()
+        compiled = torch.compile(function, backend=backend)
+        compiled(*given)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            output = compiled(*given)
+        return output, {event.name for event in profile.events()}
+
+    clock.fused = lambda tiling: 500.0
+    x, weight, scale = tensors()
+    given = x.view(*batch, -1), weight, scale
+    assert "aten::_weight_int8pack_mm" in run("inductor")[1]
+    output, ops = run("wavenorm")
+    assert "aten::mm" in ops
+    assert_as_accurate(output, function(*given), scaled(*in_float64(given)))
 
 
 def test_an_epilogue_that_inductor_would_fuse_anyway_earns_nothing(clock):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from collections.abc import Callable
 
 import torch
@@ -89,6 +90,7 @@ def measure(
 
 def peak_bytes(once: Step) -> int:
     """Return the most memory that a step takes, beyond its weights and input."""
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     once()

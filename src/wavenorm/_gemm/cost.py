@@ -28,7 +28,7 @@ def separate_kernels(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], ep
     kernels = [
         read[index] + batches * side * gemm.depth * size
         for index, side in enumerate((rows, gemm.products * columns))
-        if _is_prepared(gemm, specs)[index]
+        if is_prepared(gemm, specs)[index]
     ]
     after = read[2] + math.prod(shape) * (gemm.products * size + gemm.out_dtype.itemsize)
     return [*kernels, after] if epilogue else kernels
@@ -40,12 +40,12 @@ def estimate(gemm: Gemm, shape: Sequence[int], specs: Sequence[Spec], epilogue: 
     arithmetic = math.prod(shape) * gemm.products * gemm.depth * size / _OPERATIONS_PER_BYTE
     blas = gemm.products * batches * size * ((rows + columns) * gemm.depth + rows * columns)
     fused = sum(map(held_bytes, specs)) + math.prod(shape) * gemm.out_dtype.itemsize
-    share = _WITH_PROLOGUE if any(_is_prepared(gemm, specs)) else _WITHOUT_PROLOGUE
+    share = _WITH_PROLOGUE if any(is_prepared(gemm, specs)) else _WITHOUT_PROLOGUE
     separate = sum(separate_kernels(gemm, shape, specs, epilogue))
     return max(fused, arithmetic / share) / (max(blas, arithmetic) + separate)
 
 
-def _is_prepared(gemm: Gemm, specs: Sequence[Spec]) -> list[bool]:
+def is_prepared(gemm: Gemm, specs: Sequence[Spec]) -> list[bool]:
     """Return for each operand whether BLAS would need it computed or converted first."""
     left, right = (
         term.formula.computes or any(spec.dtype != gemm.dtype for _, spec in sourced)

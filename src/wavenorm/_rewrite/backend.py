@@ -38,7 +38,7 @@ def backend(
 
 def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[BackendPolicy, dict[str, Any]]:
     """Return the policy, and Inductor's settings."""
-    from torch._inductor import list_mode_options, list_options
+    from torch._inductor import config, list_mode_options, list_options
 
     others = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     fuse, mode = others.pop("fuse", "auto"), others.pop("mode", mode)
@@ -46,7 +46,9 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[B
         raise ArgumentError(f"the option fuse must be 'auto' or 'always', but got {fuse!r}")
     if unknown := sorted(others.keys() - set(list_options())):
         raise ArgumentError(f"options must be 'fuse', 'mode' or Inductor's, but got {unknown[0]!r}")
-    return BackendPolicy(fuse == "always"), {**list_mode_options(mode or "default"), **others}
+    patches = {**list_mode_options(mode or "default"), **others}
+    replays = patches.get("triton.cudagraphs", config.triton.cudagraphs)
+    return BackendPolicy(fuse == "always", replays=replays), patches
 
 
 def rewrite_module(module: GraphModule, policy: BackendPolicy) -> list[Decision]:

@@ -28,6 +28,8 @@ class BackendPolicy:
     always: bool
     # The GPU to decide for, if it is not the tensors' own.
     target: Target | None = None
+    # Whether CUDA graphs will replay the launches, which then cost the host nothing.
+    replays: bool = False
 
     def adapt(self, match: Match) -> Match:
         """Give convolutions and matrix products the layout and dtype that they would convert to."""

@@ -1,5 +1,6 @@
 """The pass: grow each product, ask the policy, and write the kernel's op in its place."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +13,10 @@ from wavenorm._gemm.op import fused_gemm
 from wavenorm._gemm.problem import to_text
 from wavenorm._gemm.tiles import Tiling
 from wavenorm._rewrite import emit
-from wavenorm._rewrite.calls import known, parse, shape, value
+from wavenorm._rewrite.calls import is_tensor, known, parse, shape, value
 from wavenorm._rewrite.decide import Decision, where
 from wavenorm._rewrite.gemms import profit
+from wavenorm._rewrite.gemms.blas import keep_with_blas
 from wavenorm._rewrite.gemms.grow import Fusion, Norms, fuse
 from wavenorm._rewrite.gemms.products import NAMES, match_product
 from wavenorm._rewrite.match import DeclinedError
@@ -54,6 +56,10 @@ def _decide(node: Node, norms: Norms, policy: BackendPolicy) -> Decision:
             what = fusion.what
             chosen = profit.approve(fusion, policy)
     except DeclinedError as reason:
+        if is_tensor(node):
+            with contextlib.suppress(DeclinedError):
+                policy.check_device(value(node).device)
+                keep_with_blas(node)
         return Decision(where(node), what, False, f"{reason}{note * (str(reason) not in note)}")
     decision = Decision(where(node), fusion.what, True, chosen[0] + note)
     _replace(fusion, chosen[1])

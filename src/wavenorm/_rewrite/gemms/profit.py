@@ -66,7 +66,9 @@ def approve(fusion: Fusion, policy: BackendPolicy) -> tuple[str, Tiling | None]:
     reason = f"it took {fused:.0f} µs, and BLAS and separate kernels {separate:.0f}"
     if fused > _MARGIN * separate:
         raise DeclinedError(reason)
-    if fused < _HOST_US and separate - fused < _SAVED_US:
+    # A weight that BLAS cannot read as it is would cost the host a further launch.
+    costs_host = not (policy.replays or cost.is_prepared(gemm, specs)[1])
+    if costs_host and fused < _HOST_US and separate - fused < _SAVED_US:
         raise DeclinedError(f"{reason}, which saves less than its call costs the host")
     return reason, tiling
 
