@@ -4,11 +4,13 @@ It is a script for test_hip.py, because compiled and interpreted kernels cannot 
 """
 
 import ctypes
+import gc
 import json
 import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -84,20 +86,33 @@ def main(folder):
         wn.plan(wn.linear, x, x, activation="gelu", target="gfx942"),
     ]
     found = []
+    gc.disable()
     for plan in plans:
-        buffers = plan._buffers
-        tensors, scratch = (
-            {name: spec.empty() for name, spec in each.items()}
-            for each in ({**buffers.inputs, **buffers.outputs}, buffers.temporaries)
+        executable = Executable(plan._schedule())
+        runs, tensors = run_thrice(executable, plan._buffers)
+        found.append(
+            {
+                "runs": runs,
+                "kept": [name for name, each in tensors.items() if each() is not None],
+                "ways": [each.run.__module__ for each in executable._launchers],
+                "threads": [64 * each.num_warps for each in plan.launches],
+            }
         )
-        executable, runs = Executable(plan._schedule()), []
-        for _ in range(3):
-            executable.run_into(dict(tensors), scratch)
-            runs.append(calls.copy())
-            calls.clear()
-        ways = [each.run.__module__ for each in executable._launchers]
-        found.append({"runs": runs, "ways": ways, "threads": [64 * each.num_warps for each in plan.launches]})
     print(json.dumps(found))
+
+
+def run_thrice(executable, buffers):
+    """Return each run's calls of the runtime, and weak references to the tensors."""
+    tensors, scratch = (
+        {name: spec.empty() for name, spec in each.items()}
+        for each in ({**buffers.inputs, **buffers.outputs}, buffers.temporaries)
+    )
+    runs = []
+    for _ in range(3):
+        executable.run_into(dict(tensors), scratch)
+        runs.append(calls.copy())
+        calls.clear()
+    return runs, {name: weakref.ref(each) for name, each in (tensors | scratch).items()}
 
 
 main(sys.argv[1])

@@ -18,6 +18,7 @@ def test_the_direct_launch_gives_hip_what_tritons_own_does(tmp_path):
     for each in found:
         ordinary, *direct = each["runs"]
         assert direct == [ordinary, ordinary]
+        assert each["kept"] == []
         assert set(each["ways"]) == {"wavenorm._runtime.direct"}
         assert [shape[3] for _, shape, _ in ordinary] == each["threads"]
         assert all(len(values) > 2 for *_, values in ordinary)

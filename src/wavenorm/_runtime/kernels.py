@@ -42,32 +42,34 @@ def compile_options(launch: Launch) -> dict[str, Any]:
 
 def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> tuple[Any, ...]:
     """Return a launch's arguments with tensors in place of names, and constants marked as such."""
-    import triton
-    from triton.language import constexpr
-
-    def lower(value: Any, constant: bool) -> Any:
-        if isinstance(value, Tile) and triton.__version__.startswith("3.6"):
-            # Where alignment proves nothing, Triton spreads a wave along a tile's last axis, but
-            # 3.6 along its first. The tile is transposed to match.
-            return value._replace(axis=1 - value.axis)
-        if isinstance(value, Link) and interpreting():
-            # The interpreter runs one launch at a time, and has no instruction to wait with.
-            return Link()
-        if isinstance(value, GemmTile) and interpreting():
-            return value._replace(drains=False)
-        if isinstance(value, Tile | Steps | Codec | ChannelSteps | GemmTile | Link):
-            return value
-        if isinstance(value, Generated):
-            from wavenorm._runtime.generated import device_function
-
-            return device_function(value.source)
-        if hasattr(value, "pointer"):
-            value = value._replace(pointer=tensor_named(value.pointer))
-        if hasattr(value, "_fields"):
-            return value._make(lower(item, name.isupper()) for name, item in value._asdict().items())
-        if isinstance(value, tuple):
-            return tuple(lower(item, constant) for item in value)
-        return constexpr(value) if constant else value
-
-    arguments: tuple[Any, ...] = lower(launch._all_arguments, False)
+    arguments: tuple[Any, ...] = _lower(launch._all_arguments, False, tensor_named)
     return arguments
+
+
+def _lower(value: Any, constant: bool, tensor_named: Callable[[str], Any]) -> Any:
+    """As a recursive closure, this would be a reference cycle that keeps the tensors."""
+    import triton
+
+    if isinstance(value, Tile) and triton.__version__.startswith("3.6"):
+        # Where alignment proves nothing, Triton spreads a wave along a tile's last axis, but
+        # 3.6 along its first. The tile is transposed to match.
+        return value._replace(axis=1 - value.axis)
+    if isinstance(value, Link) and interpreting():
+        # The interpreter runs one launch at a time, and has no instruction to wait with.
+        return Link()
+    if isinstance(value, GemmTile) and interpreting():
+        return value._replace(drains=False)
+    if isinstance(value, Tile | Steps | Codec | ChannelSteps | GemmTile | Link):
+        return value
+    if isinstance(value, Generated):
+        from wavenorm._runtime.generated import device_function
+
+        return device_function(value.source)
+    if hasattr(value, "pointer"):
+        value = value._replace(pointer=tensor_named(value.pointer))
+    if hasattr(value, "_fields"):
+        fields = value._asdict().items()
+        return value._make(_lower(item, name.isupper(), tensor_named) for name, item in fields)
+    if isinstance(value, tuple):
+        return tuple(_lower(item, constant, tensor_named) for item in value)
+    return triton.language.constexpr(value) if constant else value
