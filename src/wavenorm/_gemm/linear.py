@@ -197,5 +197,5 @@ LINEAR = Family(
 register(
     LINEAR,
     "(Tensor input, Tensor weight, Tensor? input_scale, Tensor? weight_scale, Tensor? bias,"
-    " ScalarType? dtype, bool tf32, str? activation, ScalarType out_dtype) -> Tensor[]",
+    " ScalarType? dtype, bool tf32, str? activation, ScalarType out_dtype) -> Tensor",
 )

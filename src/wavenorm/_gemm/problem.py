@@ -83,8 +83,8 @@ class Gemm(NamedTuple):
 
 
 def to_text(gemm: Gemm) -> str:
-    """Return a product as a string, which an op can take."""
-    return json.dumps(gemm, default=dtype_name, separators=(",", ":"))
+    """Return a product as a string, which an op can take. Inductor's C++ wrapper escapes no double quote."""
+    return json.dumps(gemm, default=dtype_name, separators=(",", ":")).replace('"', "'")
 
 
 def from_text(text: str) -> Gemm:
@@ -96,7 +96,7 @@ def from_text(text: str) -> Gemm:
             Formula(steps, tuple(formula[1])), tuple(Source(tuple(ranks), at) for ranks, at in sources)
         )
 
-    left, right, epilogue, depth, batch_rank, dtype, out_dtype, *rest = json.loads(text)
+    left, right, epilogue, depth, batch_rank, dtype, out_dtype, *rest = json.loads(text.replace("'", '"'))
     dtypes = getattr(torch, dtype), getattr(torch, out_dtype)
     return Gemm(term(*left), term(*right), term(*epilogue), depth, batch_rank, *dtypes, *rest)
 

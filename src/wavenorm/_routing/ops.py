@@ -39,7 +39,7 @@ def forward(family: Family, inputs: Inputs, norm: Norm) -> dict[str, torch.Tenso
     """Call the forward op, and return its results by name."""
     op = getattr(torch.ops.wavenorm, family.name)
     results = op(*inputs[: op_fields(family.inputs)], *norm[: op_fields(family.norm)])
-    return dict(zip(family.outputs, results, strict=True))
+    return dict(zip(family.outputs, results if len(family.outputs) > 1 else [results], strict=True))
 
 
 def backward(
@@ -49,7 +49,7 @@ def backward(
     op = getattr(torch.ops.wavenorm, f"{family.name}_backward")
     arguments = [tensors.get(name) for name in family.backward_inputs]
     results = op(*arguments, list(request.needed), *request[1:], *norm[: op_fields(family.norm)])
-    by_name = {**tensors, **dict(zip(_gradient_names(family, request), results, strict=True))}
+    by_name = {**tensors, **dict(zip(_gradient_names(family, request), results, strict=False))}
     return {name: by_name[gradient] for name, gradient in request.gradients().items()}
 
 
@@ -75,19 +75,27 @@ def _gradient_names(family: TrainableFamily, request: Request) -> list[str]:
     ]
 
 
-def _forward_results(family: Family, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def _forward_results(family: Family, tensors: Mapping[str, torch.Tensor]) -> Any:
     """An op cannot return None, so an absent result is a tensor of no elements."""
-    return tuple(
-        tensors[name] if name in tensors else tensors[family.outputs[0]].new_empty(0, dtype=torch.float32)
-        for name in family.outputs
-    )
+    first = tensors[family.outputs[0]]
+    results = tuple(tensors[name] if name in tensors else _nothing(first) for name in family.outputs)
+    return results if len(results) > 1 else first
+
+
+def _backward_results(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Inductor's C++ wrapper crashes on a list of one, so that gets a tensor of no elements after it."""
+    return [*gradients, _nothing(gradients[0])] if len(gradients) == 1 else gradients
+
+
+def _nothing(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(0, dtype=torch.float32)
 
 
 def _specs(tensors: Mapping[str, torch.Tensor]) -> dict[str, Spec]:
     return {name: spec_of(tensor) for name, tensor in tensors.items()}
 
 
-def _forward(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
+def _forward(family: Family, *arguments: Any) -> Any:
     inputs, norm = split_forward(family, arguments)
     # A stored program may be loaded where the kernels cannot run.
     if not dispatch.disabled():
@@ -99,7 +107,7 @@ def _forward(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
     return _forward_results(family, {**family.reference(inputs, norm), **statistics})
 
 
-def _forward_fake(family: Family, *arguments: Any) -> tuple[torch.Tensor, ...]:
+def _forward_fake(family: Family, *arguments: Any) -> Any:
     inputs, norm = split_forward(family, arguments)
     outputs = family.forward_outputs(norm, _specs(present(inputs._fields, inputs)), True)
     return _forward_results(family, {name: spec.empty() for name, spec in outputs.items()})
@@ -112,10 +120,10 @@ def _backward(family: TrainableFamily, *arguments: Any) -> list[torch.Tensor]:
     if isinstance(executable, str):
         raise FallbackError(f"{family.name}_backward was traced for the kernels, but {executable}")
     results = executable.run(tensors)
-    return [results[name] for name in _gradient_names(family, request)]
+    return _backward_results([results[name] for name in _gradient_names(family, request)])
 
 
 def _backward_fake(family: TrainableFamily, *arguments: Any) -> list[torch.Tensor]:
     tensors, request, norm = _split_backward(family, arguments)
     outputs = family.backward_outputs(norm, _specs(tensors), request)
-    return [outputs[name].empty() for name in _gradient_names(family, request)]
+    return _backward_results([outputs[name].empty() for name in _gradient_names(family, request)])
