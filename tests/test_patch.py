@@ -261,15 +261,31 @@ def test_autocast_checkpointing_and_inference_mode(model, launches):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_and_scripting_see_the_original(model, launches):
+def test_tracers_see_the_original(model, launches):
     x = randn(2, 24)
     expected = model(x)
     wn.patch(model)
-    scripted = torch.jit.script(model[3:])
-    assert torch.equal(scripted(x), nn.LayerNorm.forward(model[3], x))
     assert torch.equal(torch.export.export(model, (x,)).module()(x), expected)
     assert launches == []
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_unpatches_and_the_report_says_so():
+    model = nn.Sequential(norm := nn.LayerNorm(24, device=DEVICE))
+    report, x = wn.patch(model), randn(2, 24)
+    assert torch.equal(torch.jit.script(model)(x), nn.LayerNorm.forward(norm, x))
+    assert (model[0], report.skipped) == (norm, {"0": "it was unpatched"})
+
+
+def test_patched_classes_do_not_share_dynamos_limit():
+    x = randn(2, 24)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for module in (Scaler().to(DEVICE), nn.LayerNorm(24, device=DEVICE), nn.RMSNorm(24, device=DEVICE)):
+            expected = module(x)
+            wn.patch(module)
+            compiled = torch.compile(module.forward, backend="eager", fullgraph=True)
+            assert torch.equal(compiled(x), expected)
 
 
 def test_a_wrong_input_raises_torchs_own_error(model):

@@ -1,7 +1,9 @@
 """`wavenorm.patch` beside overrides, wrappers and modules that are not norms."""
 
 import random
+import threading
 
+import numpy as np
 import pytest
 import torch
 from spellings import rstd
@@ -10,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import wavenorm as wn
+from wavenorm._patch import trace
 
 
 @pytest.fixture
@@ -55,14 +58,131 @@ def test_no_hook_learns_of_a_subclass():
     assert registry == {"norm": Norm}
 
 
-def test_a_norm_that_draws_random_numbers_is_skipped_and_moves_no_generator():
+def draw():
+    return random.uniform(1, 2)
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda: random.uniform(1, 2), draw, random.random, lambda: np.random.rand()]
+)
+def test_a_norm_that_draws_random_numbers_is_skipped_and_moves_no_generator(factor):
     class Norm(nn.Module):
         def forward(self, x):
-            return x * rstd(x) * random.uniform(1, 2)
+            return x * rstd(x) * factor()
 
-    state = random.getstate()
+    state, position = random.getstate(), np.random.get_state()[2]
     assert wn.patch(Norm()).skipped == {"": "it draws random numbers"}
-    assert random.getstate() == state
+    assert (random.getstate(), np.random.get_state()[2]) == (state, position)
+
+
+def test_another_threads_draws_during_a_trace_stand(norm_class, monkeypatch):
+    def draw_first(*given):
+        thread = threading.Thread(target=lambda: draws.append(random.random()))
+        thread.start()
+        thread.join()
+        return watched(*given)
+
+    draws, watched = [], trace._watched
+    monkeypatch.setattr(trace, "_watched", draw_first)
+    assert wn.patch(norm_class()).patched == [""]
+    assert len(draws) > 0
+    assert random.random() not in draws
+
+
+class Asking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.act = nn.Parameter(randn(24)), nn.ReLU()
+        self.weight.centred = True
+
+
+def by_parameter(self, x):
+    return x * rstd(x) * self.weight if isinstance(self.weight, nn.Parameter) else x * rstd(x)
+
+
+def by_exact_class(self, x):
+    return (x * rstd(x)).relu() if type(self.act) is nn.ReLU else x * rstd(x)
+
+
+def by_flag(self, x):
+    return x * rstd(x) * (self.weight + getattr(self.weight, "centred", False))
+
+
+def by_message(self, x):
+    if x.dim() > 5:
+        raise ValueError(f"{type(self).__name__} ({self.__class__.__name__}) cannot take this {type(x)}")
+    return x * rstd(x)
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [(by_parameter, ""), (by_message, ""), (by_exact_class, "exact class"), (by_flag, "looks for centred")],
+)
+def test_a_question_about_a_class_or_a_flag_gets_the_true_answer(forward, reason, gradients):
+    module, x = type("Norm", (Asking,), {"forward": forward})(), randn(3, 24)
+    report = wn.patch(module)
+    with torch.set_grad_enabled(gradients):
+        for _ in range(2):
+            torch.testing.assert_close(module(x), forward(module, x))
+            assert reason in report.skipped[""] if reason else report.patched == [""]
+            vars(module)["weight"] = randn(24)
+
+
+def test_a_class_that_finds_its_base_by_its_own_class_is_left():
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    module, x = Norm(24, device=DEVICE), randn(3, 24)
+    assert "exact class" in wn.patch(module).skipped[""]
+    assert torch.equal(module(x), nn.LayerNorm.forward(module, x))
+
+
+def test_a_module_that_reduces_nothing_is_not_run():
+    calls = []
+
+    class Positions(nn.Module):
+        def forward(self, x):
+            calls.append(x)
+            return x + 1
+
+    report = wn.patch(Positions())
+    assert (calls, report.patched, report.skipped) == ([], [], {})
+
+
+def without_gradients(self, x):
+    torch.set_grad_enabled(False)
+    scale = rstd(x)
+    torch.set_grad_enabled(True)
+    return x * scale
+
+
+def without_cudnn(self, x):
+    torch.backends.cudnn.enabled = False
+    y = (x * rstd(x)).cumsum(0)
+    torch.backends.cudnn.enabled = True
+    return y
+
+
+@pytest.mark.parametrize("forward", [without_gradients, without_cudnn])
+def test_a_trace_that_stops_leaves_no_switch_off(forward):
+    assert list(wn.patch(type("Norm", (nn.Module,), {"forward": forward})()).skipped) == [""]
+    assert (torch.is_grad_enabled(), torch.backends.cudnn.enabled) == (True, True)
+
+
+def test_lazy_modules_and_norms_that_hold_layers():
+    class Pool(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.UninitializedParameter()
+
+        def forward(self, x):
+            return x.mean(-1) * self.weight
+
+    parametrize.register_parametrization(norm := nn.LayerNorm(4), "weight", nn.Softplus())
+    report = wn.patch(nn.Sequential(Pool(), norm))
+    assert report.skipped == {"1": "it holds a module with tensors of its own"}
 
 
 def test_a_scripted_child_is_left_alone():

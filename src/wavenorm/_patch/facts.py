@@ -33,7 +33,7 @@ def fact(value: Any) -> Any:
     """Describe a value. A tensor becomes the fields of a `Spec` after its class, in a bare tuple."""
     kind = type(value)
     if kind in TENSORS:
-        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device
+        return kind, value.shape, value.stride(), value.dtype, value.device
     if kind in _PLAIN or kind is types.BuiltinFunctionType:
         return value
     if kind in (tuple, list, torch.Size) and all(type(item) in _PLAIN for item in value):
@@ -41,7 +41,8 @@ def fact(value: Any) -> Any:
     if kind is types.FunctionType and value.__closure__ is None:
         return value
     if is_distributed(value):
-        return torch.Tensor, value.shape, value.stride(), value.dtype, value.device
+        kind = torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+        return kind, value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, torch.nn.Module):
         hooks = (getattr(value, name) or getattr(modules, f"_global{name}") for name in _HOOKS)
         return Child(kind, any(hooks) or "forward" in vars(value))
@@ -50,7 +51,7 @@ def fact(value: Any) -> Any:
 
 def as_spec(described: Any) -> Spec | None:
     """Return the tensor that a fact describes, if it does."""
-    is_tensor = type(described) is tuple and described[:1] == (torch.Tensor,)
+    is_tensor = type(described) is tuple and not TENSORS.isdisjoint(described[:1])
     return Spec(*described[1:]) if is_tensor else None
 
 

@@ -6,9 +6,11 @@ import types
 
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from wavenorm._module import FusedModule
+from wavenorm._patch import source
 from wavenorm._patch.likely import likely_calls
 from wavenorm._patch.proof import Proof
 from wavenorm._patch.replaced import REASON, is_torchs_sync, original_class, subclass
@@ -70,6 +72,8 @@ def patch(model: torch.nn.Module, *, preserve_format: bool = True) -> PatchRepor
             _set_class(module, subclass(original_class(module), preserve_format))
             vars(module)[REASON] = None
         elif (reason := _refusal(module)) is not None:
+            if not _is_named_norm(module):
+                continue
             refused[name] = reason
         else:
             patched = subclass(original_class(module), preserve_format)
@@ -109,7 +113,7 @@ def _check_model(model: object) -> None:
 
 def _is_named_norm(module: torch.nn.Module) -> bool:
     """A name proves nothing, but it earns a module a place in the report and a trace of its real calls."""
-    return "norm" in type(module).__name__.lower()
+    return any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
 
 
 def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
@@ -118,19 +122,33 @@ def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
     home = getattr(original_class(module).forward, "__module__", None) or ""
     if home.startswith("torch.") and home not in _TORCH_NORMS:
         return False
-    for child in module.children():
-        if next(itertools.chain(child.parameters(), child.buffers()), None) is not None:
-            return False
-    return norms.isdisjoint(module.modules())
+    if not norms.isdisjoint(module.modules()):
+        return False
+    return _is_named_norm(module) or (not _holds_layer(module) and source.reduces(_names(module)))
+
+
+def _holds_layer(module: torch.nn.Module) -> bool:
+    inner = (itertools.chain(child.parameters(), child.buffers()) for child in module.children())
+    return any(next(each, None) is not None for each in inner)
+
+
+def _names(module: torch.nn.Module) -> set[str]:
+    return source.names(module, original_class(module).forward)
 
 
 def _refusal(module: torch.nn.Module) -> str | None:
     """Return why no trace could be trusted, for a module that would otherwise be tried."""
     if isinstance(module, torch.nn.SyncBatchNorm):
         return "its own forward depends on the process group"
-    if isinstance(module, LazyModuleMixin) and _is_named_norm(module):
+    if _holds_layer(module):
+        return "it holds a module with tensors of its own"
+    if any(map(is_lazy, (*module.parameters(), *module.buffers()))) or _becomes_another(module):
         return "it is lazy; patch the model after its first call"
-    return None
+    return source.refusal(_names(module))
+
+
+def _becomes_another(module: torch.nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.cls_to_become is not None
 
 
 def _calls_class(module: torch.nn.Module) -> bool:

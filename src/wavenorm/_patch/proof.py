@@ -195,4 +195,4 @@ def _outline(described: Any, sizes: frozenset[int], traced: Any) -> Any:
         return described
     shape = [size if old in sizes else min(size, 2) for size, old in zip(spec.shape, like.shape, strict=True)]
     broadcast = [stride == 0 for stride in spec.strides]
-    return shape, broadcast, memory_order(spec, torch.preserve_format), spec.dtype, spec.device
+    return described[0], shape, broadcast, memory_order(spec, torch.preserve_format), spec.dtype, spec.device

@@ -121,13 +121,17 @@ def subclass(original: Any, preserve_format: bool) -> Any:
         return (new_patched, (original, preserve_format), *rest) if plain else (make, arguments, *rest)
 
     def unpatched(self: torch.nn.Module) -> torch.nn.Module:
-        twin = original.__new__(original)
-        vars(twin).update({name: each for name, each in vars(self).items() if name != REASON})
-        return twin
+        # TorchScript puts this in the module's place, so a copy would leave the model with another object.
+        self.__class__ = original
+        vars(self).pop(REASON, None)
+        return self
 
+    chosen: Any = synced if is_torchs_sync(original) else forward
+    # Dynamo keeps compiled graphs by code object, and only a few for each.
+    chosen.__code__ = chosen.__code__.replace()
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     methods = {
-        "forward": synced if is_torchs_sync(original) else forward,
+        "forward": chosen,
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": unpatched,
     }

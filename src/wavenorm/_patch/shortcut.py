@@ -75,7 +75,8 @@ class Shortcuts:
             tensors, others = args + table.tensors(module), table.others(module)
             hash(others)
             if dispatch.direct(tensors):
-                return (type(module), self._original.forward, others, *signatures(tensors)), tensors
+                kinds = type(module), *map(type, tensors)
+                return (kinds, self._original.forward, others, *signatures(tensors)), tensors
         except (AttributeError, TypeError, RuntimeError):
             # An attribute is gone or is of another kind, or a tensor has no strides.
             pass

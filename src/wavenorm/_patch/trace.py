@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import logging
-import random
+import sys
 import threading
 import types
 import warnings
@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from wavenorm._patch import source
 from wavenorm._patch.facts import Child, Opaque, as_spec, derive, fact
 from wavenorm._rewrite.calls import PRODUCTS, RESHAPES, parse
 
@@ -50,6 +51,8 @@ class Trace(TorchFunctionMode):
         self.reduces = False
         self._given: dict[str, Any] = {}
         self._nodes: dict[int, Node] = {}
+        # The inputs' tensors, and the class that each has when `forward` is not running.
+        self._fakes: list[tuple[torch.Tensor, Any]] = []
         self._constant: set[Node] = set()
         self._last_input = self.graph.placeholder("module")
         self._grad_enabled = torch.is_grad_enabled()
@@ -60,12 +63,19 @@ class Trace(TorchFunctionMode):
         """Trace a call, whose last arguments go by `names`."""
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        with _LOCK, _quiet(), _no_random_draws(), FakeTensorMode():
+        if (reason := source.refusal(source.names(module, forward))) is not None:
+            raise Untraceable(reason)
+        # A trace may stop between a switch of autograd and the switch back.
+        with _LOCK, _quiet(), torch.set_grad_enabled(self._grad_enabled), FakeTensorMode():
             given = [self._input("an argument", each, each) for each in facts]
             count = len(given) - len(names)
-            with self:
-                keywords = dict(zip(names, given[count:], strict=True))
-                result = forward(_watched(module, "", self), *given[:count], **keywords)
+            keywords = dict(zip(names, given[count:], strict=True))
+            try:
+                with self:
+                    result = forward(_watched(module, "", self), *given[:count], **keywords)
+            finally:
+                for fake, kind in self._fakes:
+                    fake.__class__ = kind
         if any(fact(value) != self.read[path] for path, value in self._given.items() if type(value) is list):
             raise Untraceable("it changes one of its lists")
         leaves = result if type(result) is tuple else (result,)
@@ -134,6 +144,10 @@ class Trace(TorchFunctionMode):
             return value
         fake = node.meta["example_value"] = spec.empty()
         self._nodes[id(fake)] = node
+        self._fakes.append((fake, type(fake)))
+        # This is what `isinstance` asks of a subclass.
+        vars(fake)["_is_param"] = described[0] is torch.nn.Parameter
+        fake.__class__ = _without_extras(type(fake))
         return fake
 
     def _node(self, tensor: torch.Tensor) -> Node:
@@ -143,6 +157,18 @@ class Trace(TorchFunctionMode):
 
     def _is_constant(self, tensors: Sequence[torch.Tensor]) -> bool:
         return self._constant.issuperset(map(self._node, tensors))
+
+
+@functools.cache
+def _without_extras(kind: Any) -> Any:
+    """Return a class of tensor that only torch may ask for what it lacks. The real tensor may have it."""
+
+    def absent(_self: Any, name: str) -> Any:
+        if source.is_foreign(sys._getframe(1).f_globals.get("__name__")):
+            raise Untraceable(f"it looks for {name} on a tensor, which could change unseen")
+        raise AttributeError(name)
+
+    return type(kind)(kind.__name__, (kind,), {"__getattr__": absent})
 
 
 def _watched(module: torch.nn.Module, prefix: str, trace: Trace) -> Any:
@@ -202,16 +228,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logger.disabled = disabled
-
-
-@contextlib.contextmanager
-def _no_random_draws() -> Iterator[None]:
-    """A trace would keep one draw for good, and leave the generator further on."""
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        drew = random.getstate() != state
-        random.setstate(state)
-    if drew:
-        raise Untraceable("it draws random numbers")

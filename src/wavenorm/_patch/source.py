@@ -1,0 +1,120 @@
+"""What a module's code names, which is read from its bytecode before any of it runs.
+
+A trace sees tensors and the module's attributes. This finds what it would miss or disturb.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+_EXACT_CLASS = "an exact class"
+_REFUSALS = {
+    "random": "it draws random numbers",
+    "backends": "it uses the settings in torch.backends, which could change unseen",
+    _EXACT_CLASS: "it asks for an exact class, which a trace and a patched module do not have",
+}
+_REDUCTION = re.compile(r"mean|sum|var|var_mean|normalize|\w+_norm")
+# Their functions are known by name, and not read.
+_LIBRARIES = {"torch", "numpy", "wavenorm", *sys.stdlib_module_names}
+
+
+def names(module: torch.nn.Module, forward: Any) -> set[str]:
+    """Return the names in `forward`, and in the methods, children and functions that it names."""
+    found: set[str] = set()
+    seen: set[tuple[int, int]] = set()
+    waiting = [(module, forward)]
+    while waiting:
+        owner, value = waiting.pop()
+        if (id(owner), id(value)) in seen:
+            continue
+        seen.add((id(owner), id(value)))
+        found.update(_own_names(value))
+        if isinstance(value, torch.nn.Module):
+            waiting.append((value, type(value).forward))
+        elif isinstance(value, types.FunctionType) and is_foreign(value.__module__):
+            found |= _names_in(value.__code__)
+            waiting += [(owner, each) for each in _reached(value, owner)]
+        else:
+            waiting += [(owner, each) for each in _wrapped(value)]
+    return found
+
+
+def refusal(found: set[str]) -> str | None:
+    """Return why code with these names must not be traced, or None."""
+    return next((reason for name, reason in _REFUSALS.items() if name in found), None)
+
+
+def reduces(found: Iterable[str]) -> bool:
+    """Return whether any of these names is a reduction that a norm may be made of."""
+    return any(map(_REDUCTION.fullmatch, found))
+
+
+def is_foreign(module_name: object) -> bool:
+    """Return whether a Python module is a user's or a model library's."""
+    return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+def _own_names(value: Any) -> list[str]:
+    """Return what a library's module or function is called, whatever name it was imported under."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__.split(".")
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
+        return [getattr(value, "__name__", ""), *type(value.__self__).__module__.split(".")]
+    return [value.__name__] if isinstance(value, types.FunctionType) else []
+
+
+def _wrapped(value: Any) -> list[Any]:
+    """Return the functions behind a descriptor, a bound method, a partial or a library's decorator."""
+    if isinstance(value, types.MethodType | staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, functools.partial):
+        return [value.func]
+    return [inspect.getattr_static(value, "__wrapped__", None)] if callable(value) else []
+
+
+def _reached(function: types.FunctionType, owner: torch.nn.Module) -> Iterator[Any]:
+    """Yield all that a function's names may stand for."""
+    used = _names_in(function.__code__)
+    outer = [function.__globals__[name] for name in used if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            outer.append(cell.cell_contents)
+    holders: list[Any] = [
+        each for each in outer if isinstance(each, types.ModuleType) and is_foreign(each.__name__)
+    ]
+    # A base's method of the same name is reached through `super`.
+    holders += [kind for kind in type(owner).__mro__ if "_wavenorm_proofs" not in vars(kind)]
+    yield from outer
+    for table in (vars(owner), owner._modules, *map(vars, holders)):
+        yield from (table[name] for name in used if name in table)
+
+
+@functools.cache
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner, [_EXACT_CLASS] if _asks_for_class(code) else [])
+
+
+def _asks_for_class(code: types.CodeType) -> bool:
+    """Return whether code uses `type(...)` or `.__class__` for more than a name or a message."""
+    steps = list(dis.get_instructions(code))
+    for index, step in enumerate(steps):
+        rest = iter(steps[index + 1 :])
+        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type"):
+            next((each for each in rest if each.opname == "CALL"), None)
+        elif (step.opname, step.argval) != ("LOAD_ATTR", "__class__"):
+            continue
+        use = next(rest, step)
+        if use.argval not in ("__name__", "__qualname__") and not use.opname.startswith("FORMAT"):
+            return True
+    return False
