@@ -1,13 +1,19 @@
 """The rest of autograd: higher orders, transforms, checkpointing and autocast."""
 
+import collections
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, DEVICE, F32, each_dtype, each_norm, leaf, randn
+from support import BF16, DEVICE, F32, ON_GPU, each_dtype, each_norm, leaf, randn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import wavenorm as wn
+from wavenorm._routing.caches import forget_plans
+from wavenorm._runtime import launch
 
 pytestmark = pytest.mark.filterwarnings("error::wavenorm._errors.FallbackWarning")
 
@@ -171,3 +177,21 @@ def test_a_rounding_leaves_tiny_gradients_alone_in_the_reference_too(option):
         for each in (False, True)
     )
     torch.testing.assert_close(reference * 1e9, kernel * 1e9)
+
+
+@pytest.mark.parametrize("function", [wn.layer_norm, lambda x, size, weight: wn.group_norm(x, 2, weight)])
+def test_a_first_call_leaves_no_tensor_to_the_garbage_collector(function, monkeypatch):
+    if not ON_GPU:
+        # The interpreter has reference cycles of its own, so no kernel runs.
+        idle = collections.defaultdict(lambda: lambda *_, **__: None)
+        monkeypatch.setattr(launch, "load_kernel", lambda name: idle)
+    forget_plans()
+    gc.disable()
+    try:
+        output = function(x := leaf(3, 24), 24, leaf(24))
+        (grad,) = torch.autograd.grad(output, x, randn(3, 24))
+        references = list(map(weakref.ref, (x, output, grad)))
+        del x, output, grad
+        assert [each() for each in references] == [None] * 3
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 """`torch.compile(backend="wavenorm")` and `wavenorm.explain`."""
 
+import collections
 import copy
 
 import pytest
@@ -80,6 +81,21 @@ def test_explain_names_each_module_and_its_neighbours():
     )
 
 
+def test_a_path_keeps_modules_that_are_named_self_or_fn():
+    inner = nn.Sequential(collections.OrderedDict([("self", nn.LayerNorm(8)), ("fn", nn.LayerNorm(8))]))
+    report = wn.explain(nn.Sequential(inner).to(DEVICE), (randn(2, 8),))
+    assert [each.where for each in report.decisions] == ["0.self", "0.fn"]
+
+
+def test_groups_of_one_value_are_left():
+    def function(x):
+        return torch.group_norm(x, 8)
+
+    compiled, decisions = rewritten(function)
+    torch.testing.assert_close(compiled(x := randn(1, 8)), function(x), rtol=0, atol=1e-4)
+    assert [each.reason for each in decisions] == ["each of its groups has one value"]
+
+
 def test_by_default_a_small_norm_stays_with_inductor_and_says_so():
     (decision,) = wn.explain(nn.LayerNorm(8, device=DEVICE), (randn(2, 8),)).decisions
     assert not decision.fused
@@ -139,96 +155,19 @@ def test_explain_runs_a_fused_quantizer():
     assert (decision.what, decision.fused) == ("RMSNorm + quantization", True)
 
 
+def test_a_view_that_makes_no_groups_is_not_taken_for_one():
+    def function(x):
+        y = F.rms_norm(x, (8,)).view(-1)
+        scale = y.abs().amax(-1, keepdim=True) / 127
+        return (y / scale).round().to(torch.int8), scale
+
+    assert [each.shape for each in rewritten(function)[0](randn(8))] == [(8,), (1,)]
+
+
 def test_a_learned_smoothing_scale_keeps_its_gradient():
     tensors = {"x": randn(5, 24), "smooth": leaf(24)}
     compiled, _ = rewritten(quantizes)
     torch.testing.assert_close(outcome(compiled, tensors)[1:], outcome(quantizes, tensors)[1:])
-
-
-def changes_the_input(x, g):
-    scale = rstd(x)
-    x.mul_(2)
-    return x * scale
-
-
-def changes_a_term_through_a_view(x, g):
-    total = x + g
-    g[0] = 5
-    return F.rms_norm(total, (24,))
-
-
-def changes_the_sum(x, g):
-    total = x + g
-    total.t()[0].zero_()
-    return F.layer_norm(total, (24,)), total
-
-
-def adds_into_an_input(x, g):
-    g += F.layer_norm(x, (24,))
-    return g
-
-
-def normalizes_in_place(x, g):
-    return x.float().mul_(rstd(x))
-
-
-def sums_into_an_input(x, g):
-    x += g
-    return F.layer_norm(x, (24,))
-
-
-def changes_the_input_before_the_last_step(x, g):
-    y = F.layer_norm(x, (24,))
-    torch.add(g, 1, out=x)
-    return F.relu(y)
-
-
-def uses_the_sum_first(x, g):
-    total = x + g
-    return total.sin(), F.layer_norm(total, (24,))
-
-
-def returns_the_statistics(x, g):
-    scale = rstd(x)
-    return x * scale, scale
-
-
-def transposes_in_place(x, g):
-    y = F.layer_norm(x.clone(), (24,))
-    return y.t_() + 1
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        changes_the_input,
-        changes_a_term_through_a_view,
-        changes_the_sum,
-        adds_into_an_input,
-        normalizes_in_place,
-        sums_into_an_input,
-        changes_the_input_before_the_last_step,
-        uses_the_sum_first,
-        returns_the_statistics,
-        transposes_in_place,
-    ],
-)
-def test_mutations_and_other_users_see_what_they_did(function):
-    ours = randn(5, 24), randn(5, 24)
-    theirs = copy.deepcopy(ours)
-    compiled, decisions = rewritten(function)
-    torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs))
-    assert len(decisions) == 1
-
-
-def test_steps_without_gradients_stay_without():
-    def function(x):
-        with torch.no_grad():
-            scale = rstd(x)
-        return x * scale
-
-    tensors = {"x": leaf(5, 24)}
-    assert_same_outcome(outcome(rewritten(function)[0], tensors), outcome(function, tensors))
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -296,6 +235,46 @@ def test_a_patched_model_compiles_as_its_original_does():
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         wn.explain(torch.sin, (randn(2),), options=options)
+
+
+def test_an_option_of_the_wrong_type_is_named():
+    with pytest.raises(TypeError, match="max_autotune must be of type bool"):
+        wn.explain(torch.sin, (randn(2),), options={"max_autotune": "no"})
+
+
+def test_a_reset_releases_cuda_graphs(monkeypatch):
+    torch.compiler.reset()
+    torch.compile(lambda x: x, backend="wavenorm")(randn(2))
+    calls = []
+    monkeypatch.setattr("torch._inductor.cudagraph_trees.reset_cudagraph_trees", lambda: calls.append(1))
+    torch.compiler.reset()
+    assert calls
+
+
+def test_inductors_cpp_wrapper_takes_products_and_a_lone_gradient():
+    def function(x, fixed):
+        return F.rms_norm(x, (24,)), (fixed @ fixed.T).relu(), wn.linear(fixed, fixed)
+
+    x, fixed = leaf(5, 24), randn(5, 24)
+    compiled = torch.compile(function, backend="wavenorm", options={**ALWAYS, "cpp_wrapper": True})
+    actual, expected = (each(x, fixed) for each in (compiled, function))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(each[0], x, fixed) for each in (actual, expected)))
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_mode_trains():
+    model, x = Block().to(DEVICE, memory_format=torch.channels_last), channels_last(randn(3, 8, 5, 7))
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(model, backend="wavenorm", options={**ALWAYS, "mode": "reduce-overhead"})
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        for _ in range(4):
+            for run, owner in ((compiled, model), (twin, twin)):
+                owner.zero_grad()
+                run(x).square().sum().backward()
+            grads = ([each.grad for each in owner.parameters()] for owner in (model, twin))
+            torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """The torch.compile backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
+import sys
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +38,16 @@ def backend(
     return compiled
 
 
+def _reset() -> None:
+    """Release the memory of any CUDA graphs, as Inductor's own backend does."""
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is not None:
+        trees.reset_cudagraph_trees()
+
+
+# `torch.compiler.reset` calls this.
+vars(backend)["reset"] = _reset
+
+
 def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[BackendPolicy, dict[str, Any]]:
     """Return the policy, and Inductor's settings."""
     from torch._inductor import config, list_mode_options, list_options
@@ -46,6 +58,10 @@ def read_options(mode: str | None, options: Mapping[str, Any] | None) -> tuple[B
         raise ArgumentError(f"the option fuse must be 'auto' or 'always', but got {fuse!r}")
     if unknown := sorted(others.keys() - set(list_options())):
         raise ArgumentError(f"options must be 'fuse', 'mode' or Inductor's, but got {unknown[0]!r}")
+    for name, setting in others.items():
+        kind = config.get_type(name)  # type: ignore[attr-defined]
+        if typing.get_origin(kind) is None and not isinstance(setting, kind):
+            raise TypeError(f"the option {name} must be of type {kind.__name__}, but got {setting!r}")
     patches = {**list_mode_options(mode or "default"), **others}
     replays = patches.get("triton.cudagraphs", config.triton.cudagraphs)
     return BackendPolicy(fuse == "always", replays=replays), patches

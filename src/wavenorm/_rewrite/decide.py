@@ -78,6 +78,8 @@ def _candidates(core: Match) -> Iterator[Match]:
 
 
 def _longest(core: Match, policy: Policy) -> Match:
+    if effects.has_tangents(core.result.graph):
+        raise DeclinedError("the kernels have no rule for forward-mode autograd")
     for match in _candidates(core):
         try:
             _check_tensors(match)
@@ -95,6 +97,8 @@ def _check_tensors(match: Match) -> None:
         raise DeclinedError("the kernels take plain strided tensors")
     if (reason := unsupported_dtype([each.dtype for each in tensors])) is not None:
         raise DeclinedError(reason)
+    if match.kind == "group" and known(value(match.input).numel() == match.options["num_groups"]):
+        raise DeclinedError("each of its groups has one value")
 
 
 def _with_layout(match: Match) -> Match:
@@ -125,10 +129,8 @@ def where(node: Node) -> str:
         return node.name
     # Dynamo gives the expression that reaches the module, such as L['self']._modules['norm'].
     parts = paths[-1].translate(str.maketrans("[]'", "...")).split(".")[1:]
-    return (
-        ".".join(part for part in parts if part not in ("", "self", "fn", "__dict__", "_modules"))
-        or node.name
-    )
+    names = [part for part in parts if part not in ("", "__self__", "__dict__", "_modules")]
+    return ".".join(names[1:] if names[:1] in (["self"], ["fn"]) else names) or node.name
 
 
 pytree.register_dataclass(Decision, serialized_type_name="wavenorm.Decision")

@@ -3,13 +3,15 @@
 import functools
 import operator
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch._C import _functorch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from wavenorm._rewrite.calls import is_idle, is_tensor, is_view, parse, value
+from wavenorm._channels.norm import SIGNED
+from wavenorm._rewrite.calls import is_cast, is_idle, is_tensor, is_view, parse, value
 from wavenorm._rewrite.match import DeclinedError, Match
 
 # Where functions live whose names and `out` arguments tell whether they mutate.
@@ -27,6 +29,9 @@ _ASSIGNMENTS = {
     *(getattr(operator, name) for name in operator.__all__ if name.startswith("i")),
 }
 _ASSIGNMENTS -= {operator.index, operator.inv, operator.invert, operator.is_, operator.is_not}
+# Parts of the names of functions that may write an argument, though they do not end in an underscore.
+_WRITING = ("_norm", "embedding", "with_noise", "fake_quant")
+_DIFFERENTIATING = ("grad", "backward", "retain_grad")
 _RESTRIDING = ("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "t_", "resize_", "as_strided_", "detach_")
 
 
@@ -50,6 +55,13 @@ def place(match: Match) -> Node:
     return match.result
 
 
+def early_casts(match: Match) -> list[Node]:
+    """Return the casts of a match's sum that come before its call, and that nothing needs until after it."""
+    total, last = match.others.get("sum"), place(match)
+    casts = (user for user in total.users if is_cast(user) and parse(user).input is total) if total else ()
+    return [cast for cast in casts if cast < last and all(user > last for user in cast.users)]
+
+
 def check(match: Match) -> None:
     """Raise unless replacing the match changes nothing that another node sees."""
     inside, last = absorbed(match), place(match)
@@ -63,12 +75,38 @@ def check(match: Match) -> None:
             outside = [user for user in node.users if user not in inside and not is_idle(user)]
             if outside and node not in results and not (is_view(node) and _is_input(node, match)):
                 raise DeclinedError("one of its steps has another user")
-            if node in results and any(user < last for user in outside):
+            if node in results and any(user < last and user not in early_casts(match) for user in outside):
                 raise DeclinedError("its sum is used before the norm is done")
     if match.takes_bias and not inside.issuperset(match.input.users):
         raise DeclinedError("its convolution has another user")
     running = [each.node for name, each in match.tensors.items() if name.startswith("running")]
     check_steps(inside, match.operands, running, match.input if match.takes_bias else None)
+    if match.trains:
+        _check_backward(match)
+
+
+def has_tangents(graph: Graph) -> bool:
+    """Return whether a graph uses forward-mode autograd, for which the ops have no rule."""
+    return _survey(graph).has_tangents
+
+
+def _check_backward(match: Match) -> None:
+    survey, last, kept = _survey(match.result.graph), place(match), _storages(*_kept(match))
+    if any(node > last and storages & kept for node, storages in survey.writes):
+        raise DeclinedError("a tensor that its backward pass would keep is changed in place later")
+    # The call's sum is its output's sibling, so the output's gradient does not pass through it.
+    if "sum" in match.others and _storages(match.others["sum"]) & survey.observed:
+        raise DeclinedError("a hook or a call of autograd takes its sum's gradient")
+
+
+def _kept(match: Match) -> list[Node]:
+    """Return the nodes whose values the call keeps for its backward pass."""
+    activation = match.options.get("activation")
+    keeps_output = not match.is_row and match.has("post_residual") and activation in SIGNED
+    bends = activation is not None or (match.has("gate") and not match.has("gate_first"))
+    unused = {"residual", "running_mean", "running_var", *["post_residual"] * (keeps_output or not bends)}
+    operands = [operand.node for name, operand in match.tensors.items() if name not in unused]
+    return [match.others.get("sum", match.input), *operands, *[match.result] * keeps_output]
 
 
 def check_steps(
@@ -79,7 +117,7 @@ def check_steps(
         raise DeclinedError("one of its steps changes a tensor that is used elsewhere")
     touched, changed = _storages(*steps, *operands), _storages(*written)
     node, end = first or min(steps), max(steps)
-    if touched & _restrided(end.graph):
+    if touched & _survey(end.graph).restrided:
         raise DeclinedError("the shape of one of its tensors changes in place")
     while node is not end:
         if node not in steps and (
@@ -154,16 +192,41 @@ def _mutated(node: Node) -> set[int]:
         return _storages(call.input) if call.in_place else set()
     transparent = node.op == "call_method" or getattr(node.target, "__module__", None) in _TRANSPARENT
     # A bare True may be an `inplace` that was given by position.
-    flagged = (
-        node.kwargs.get("out") is not None
-        or node.kwargs.get("inplace")
-        or any(each is True for each in node.args)
-    )
-    writes = name.endswith(("_", "_norm")) or node.target in _ASSIGNMENTS or flagged
-    return _storages(*_arguments(node)) if writes or not transparent else set()
+    doubtful = any(part in name for part in _WRITING) or any(each is True for each in node.args)
+    return _storages(*_arguments(node)) if doubtful or not transparent else _written(node)
+
+
+def _written(node: Node) -> set[int]:
+    """Return the storages that a node is known to write."""
+    if not node.op.startswith("call"):
+        return set()
+    if (call := parse(node)).name:
+        return _storages(call.input) if call.in_place else set()
+    name = _name(node)
+    in_place = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
+    if in_place or node.target in _ASSIGNMENTS or node.kwargs.get("inplace"):
+        return _storages(*pytree.tree_leaves(node.args[:1] or node.kwargs))
+    return _storages(*pytree.tree_leaves(node.kwargs.get("out")))
+
+
+class _Survey(NamedTuple):
+    """What a graph does anywhere. No rewrite adds to it."""
+
+    # Storages of tensors whose example values tell only their last shape.
+    restrided: set[int]
+    # Storages of tensors whose gradients are hooked or asked for.
+    observed: set[int]
+    writes: list[tuple[Node, set[int]]]
+    has_tangents: bool
 
 
 @functools.lru_cache(1)
-def _restrided(graph: Graph) -> set[int]:
-    """Return the storages of tensors whose example values tell only their last shape."""
-    return _storages(*(node for node in graph.nodes if _name(node) in _RESTRIDING))
+def _survey(graph: Graph) -> _Survey:
+    calls = {node: _name(node) for node in graph.nodes if node.op.startswith("call")}
+    observers = (node for node, name in calls.items() if "hook" in name or name in _DIFFERENTIATING)
+    return _Survey(
+        _storages(*(node for node, name in calls.items() if name in _RESTRIDING)),
+        _storages(*(each for node in observers for each in node.all_input_nodes)),
+        [(node, storages) for node in calls if (storages := _written(node))],
+        any("dual" in name.split("_") for name in calls.values()),
+    )

@@ -19,11 +19,14 @@ from wavenorm._rows import functional as rows
 
 def replace(match: Match) -> None:
     """Give the users of a match's results the call's, and drop the nodes that nothing uses any more."""
-    graph, inside = match.result.graph, effects.absorbed(match)
-    with graph.inserting_before(effects.place(match)):
+    graph, inside, place = match.result.graph, effects.absorbed(match), effects.place(match)
+    casts = [cast for cast in effects.early_casts(match) if cast not in inside]
+    with graph.inserting_before(place):
         arguments = {name: operand(graph, each) for name, each in match.tensors.items()}
         arguments |= match.options
         results = (_row_call if match.is_row else _channel_call)(graph, match, arguments)
+    for cast in casts:
+        place.prepend(cast)
     for old, new in results.items():
         new.meta["example_value"] = value(old)
         old.replace_all_uses_with(new, lambda user: user not in inside)

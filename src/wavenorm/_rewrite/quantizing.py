@@ -41,7 +41,8 @@ def quantized(match: Match) -> Match | None:
         node, match = user, match.plus({"smooth_scale": smooth})
     if is_reshape(user := only_user(node)) and user is not None:
         if (
-            not same(shape(user)[:-2], match.shape[:-1])
+            len(shape(user)) != rank + 1
+            or not same(shape(user)[:-2], match.shape[:-1])
             or (size := fixed(shape(user)[-1])) not in _GROUP_SIZES
         ):
             return None

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from wavenorm._gemm.op import fused_gemm
 from wavenorm._gemm.problem import to_text
 from wavenorm._gemm.tiles import Tiling
-from wavenorm._rewrite import emit
+from wavenorm._rewrite import effects, emit
 from wavenorm._rewrite.calls import is_tensor, known, parse, shape, value
 from wavenorm._rewrite.decide import Decision, where
 from wavenorm._rewrite.gemms import profit
@@ -29,15 +29,11 @@ _TANGENTS = "the fused kernel has no rule for forward-mode autograd or torch.fun
 def rewrite(graph: Graph, policy: BackendPolicy) -> Iterator[tuple[Node, Decision]]:
     """Rewrite a graph's products in place. Yield each one's node, and what became of it."""
     norms = Norms(graph)
-    tangents = dispatch.transformed() or any("dual" in str(node.target) for node in _calls(graph))
+    tangents = dispatch.transformed() or effects.has_tangents(graph)
     for node in list(graph.nodes):
         if not node._erased and parse(node).name in NAMES:
             declined = Decision(where(node), parse(node).name, False, _TANGENTS)
             yield node, declined if tangents else _decide(node, norms, policy)
-
-
-def _calls(graph: Graph) -> Iterator[Node]:
-    return (node for node in graph.nodes if node.op == "call_function")
 
 
 def _decide(node: Node, norms: Norms, policy: BackendPolicy) -> Decision:

@@ -1,0 +1,194 @@
+"""The backend beside mutations, other users, hooks and forward-mode autograd."""
+
+import copy
+
+import pytest
+import torch
+import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
+from spellings import assert_same_outcome, outcome, rstd
+from support import BF16, DEVICE, leaf, randn, rewritten
+
+import wavenorm as wn
+
+
+def changes_the_input(x, g):
+    scale = rstd(x)
+    x.mul_(2)
+    return x * scale
+
+
+def changes_a_term_through_a_view(x, g):
+    total = x + g
+    g[0] = 5
+    return F.rms_norm(total, (24,))
+
+
+def changes_the_sum(x, g):
+    total = x + g
+    total.t()[0].zero_()
+    return F.layer_norm(total, (24,)), total
+
+
+def adds_into_an_input(x, g):
+    g += F.layer_norm(x, (24,))
+    return g
+
+
+def normalizes_in_place(x, g):
+    return x.float().mul_(rstd(x))
+
+
+def sums_into_an_input(x, g):
+    x += g
+    return F.layer_norm(x, (24,))
+
+
+def changes_the_input_before_the_last_step(x, g):
+    y = F.layer_norm(x, (24,))
+    torch.add(g, 1, out=x)
+    return F.relu(y)
+
+
+def uses_the_sum_first(x, g):
+    total = x + g
+    return total.sin(), F.layer_norm(total, (24,))
+
+
+def returns_the_statistics(x, g):
+    scale = rstd(x)
+    return x * scale, scale
+
+
+def transposes_in_place(x, g):
+    y = F.layer_norm(x.clone(), (24,))
+    return y.t_() + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        changes_the_input,
+        changes_a_term_through_a_view,
+        changes_the_sum,
+        adds_into_an_input,
+        normalizes_in_place,
+        sums_into_an_input,
+        changes_the_input_before_the_last_step,
+        uses_the_sum_first,
+        returns_the_statistics,
+        transposes_in_place,
+    ],
+)
+def test_mutations_and_other_users_see_what_they_did(function):
+    ours = randn(5, 24), randn(5, 24)
+    theirs = copy.deepcopy(ours)
+    compiled, decisions = rewritten(function)
+    torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs))
+    assert len(decisions) == 1
+
+
+def test_steps_without_gradients_stay_without():
+    def function(x):
+        with torch.no_grad():
+            scale = rstd(x)
+        return x * scale
+
+    tensors = {"x": leaf(5, 24)}
+    assert_same_outcome(outcome(rewritten(function)[0], tensors), outcome(function, tensors))
+
+
+def updates_the_stream(x, g):
+    h = (x * g).to(BF16)
+    h += (h.float() * rstd(h.float())).to(BF16)
+    return h
+
+
+def updates_a_biased_input(x, g):
+    h = x.sin()
+    h += F.layer_norm(h + g[0], (24,))
+    return h
+
+
+def updates_the_sum(x, g):
+    h = x + g
+    h[0] = F.layer_norm(h.clone(), (24,))[1]
+    return h
+
+
+def updates_the_gate(x, g):
+    g = (g * 2).to(BF16)
+    return F.rms_norm(x, (24,)) * F.silu(g.float()), g.mul_(2)
+
+
+def updates_the_output(x, g):
+    y = F.leaky_relu(F.batch_norm(x, None, None, training=True) + g)
+    return y.add_(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [updates_the_stream, updates_a_biased_input, updates_the_sum, updates_the_gate, updates_the_output],
+)
+def test_backward_keeps_nothing_that_changes_later(function):
+    tensors = {"x": leaf(5, 24), "g": leaf(5, 24)}
+    compiled, decisions = rewritten(function)
+    assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
+    assert len(decisions) == 1
+
+
+def test_a_residual_that_backward_does_not_keep_may_change_later():
+    def function(x, g):
+        g = g.sin()
+        return F.layer_norm(x + g, (24,)) * 2, g.mul_(2)
+
+    tensors = {"x": leaf(5, 24), "g": leaf(5, 24)}
+    compiled, decisions = rewritten(function)
+    assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
+    assert [(each.what, each.fused) for each in decisions] == [("LayerNorm + residual", True)]
+
+
+def test_a_hook_on_the_sum_gets_the_norms_share_of_the_gradient():
+    def function(x, g):
+        h = x + g
+        y = F.layer_norm(h, (24,))
+        h.register_hook(lambda grad: grad * 3)
+        return y.sin() + h
+
+    tensors = {"x": leaf(5, 24), "g": leaf(5, 24)}
+    compiled, decisions = rewritten(function)
+    assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
+    assert [(each.what, each.fused) for each in decisions] == [("LayerNorm", True)]
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, wn.layer_norm])
+def test_tangents_pass_through(norm):
+    def function(x, tangent):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, tangent)
+            return forward_ad.unpack_dual(norm(dual, (24,)).sin() + dual).tangent
+
+    given = randn(5, 24), randn(5, 24)
+    torch.testing.assert_close(rewritten(function)[0](*given), function(*given))
+
+
+def test_a_product_is_not_moved_past_an_embedding_that_renormalizes_its_weight():
+    def function(x, weight, ids):
+        y = x @ weight.T
+        return F.embedding(ids, weight, max_norm=1.0), y.relu()
+
+    ours = randn(4, 8), randn(8, 8), torch.arange(8, device=DEVICE)
+    theirs = copy.deepcopy(ours)
+    torch.testing.assert_close(rewritten(function)[0](*ours), function(*theirs))
+
+
+def test_a_sum_may_be_cast_before_the_norm_if_it_is_used_after():
+    def function(x, g):
+        h = x.float() + g.float()
+        stream = h.to(BF16)
+        return (h * rstd(h)).to(BF16), stream
+
+    tensors = {"x": leaf(5, 24, dtype=BF16), "g": leaf(5, 24, dtype=BF16)}
+    compiled, decisions = rewritten(function)
+    assert_same_outcome(outcome(compiled, tensors), outcome(function, tensors))
+    assert [(each.what, each.fused) for each in decisions] == [("RMSNorm + residual", True)]
