@@ -58,12 +58,21 @@ def test_no_hook_learns_of_a_subclass():
     assert registry == {"norm": Norm}
 
 
-def draw():
-    return random.uniform(1, 2)
+class Dice:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self):
+        return self.generator.uniform(1, 2)
+
+    @staticmethod
+    def throw():
+        return random.uniform(1, 2)
 
 
 @pytest.mark.parametrize(
-    "factor", [lambda: random.uniform(1, 2), draw, random.random, lambda: np.random.rand()]
+    "factor",
+    [lambda: random.uniform(1, 2), Dice(), lambda: Dice.throw() + 1, random.random, lambda: np.random.rand()],
 )
 def test_a_norm_that_draws_random_numbers_is_skipped_and_moves_no_generator(factor):
     class Norm(nn.Module):
@@ -71,7 +80,7 @@ def test_a_norm_that_draws_random_numbers_is_skipped_and_moves_no_generator(fact
             return x * rstd(x) * factor()
 
     state, position = random.getstate(), np.random.get_state()[2]
-    assert wn.patch(Norm()).skipped == {"": "it draws random numbers"}
+    assert wn.patch(Norm()).skipped == {"": "it may draw random numbers"}
     assert (random.getstate(), np.random.get_state()[2]) == (state, position)
 
 
@@ -186,7 +195,12 @@ def test_lazy_modules_and_norms_that_hold_layers():
 
 
 def test_a_scripted_child_is_left_alone():
-    model = nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LayerNorm(4))
+    class Block(nn.Module):
+        def forward(self, x):
+            return self.act(x)
+
+    model = nn.Sequential(torch.jit.script(nn.LayerNorm(4)), nn.LayerNorm(4), Block())
+    model[2].act = torch.jit.script(nn.GELU())
     assert wn.patch(model).patched == ["1"]
 
 

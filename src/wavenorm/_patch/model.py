@@ -124,7 +124,9 @@ def _may_be_norm(module: torch.nn.Module, norms: set[torch.nn.Module]) -> bool:
         return False
     if not norms.isdisjoint(module.modules()):
         return False
-    return _is_named_norm(module) or (not _holds_layer(module) and source.reduces(_names(module)))
+    if _holds_layer(module):
+        return any(kind.__module__ in _TORCH_NORMS for kind in type(module).__mro__)
+    return _is_named_norm(module) or source.reduces(_names(module))
 
 
 def _holds_layer(module: torch.nn.Module) -> bool:

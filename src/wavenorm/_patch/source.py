@@ -10,14 +10,14 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 _EXACT_CLASS = "an exact class"
 _REFUSALS = {
-    "random": "it draws random numbers",
+    "random": "it may draw random numbers",
     "backends": "it uses the settings in torch.backends, which could change unseen",
     _EXACT_CLASS: "it asks for an exact class, which a trace and a patched module do not have",
 }
@@ -27,10 +27,10 @@ _LIBRARIES = {"torch", "numpy", "wavenorm", *sys.stdlib_module_names}
 
 
 def names(module: torch.nn.Module, forward: Any) -> set[str]:
-    """Return the names in `forward`, and in the methods, children and functions that it names."""
+    """Return the names in `forward`, and in the methods, children, objects and functions that it names."""
     found: set[str] = set()
     seen: set[tuple[int, int]] = set()
-    waiting = [(module, forward)]
+    waiting: list[tuple[Any, Any]] = [(module, forward)]
     while waiting:
         owner, value = waiting.pop()
         if (id(owner), id(value)) in seen:
@@ -38,12 +38,13 @@ def names(module: torch.nn.Module, forward: Any) -> set[str]:
         seen.add((id(owner), id(value)))
         found.update(_own_names(value))
         if isinstance(value, torch.nn.Module):
-            waiting.append((value, type(value).forward))
+            waiting.append((value, inspect.getattr_static(type(value), "forward", None)))
         elif isinstance(value, types.FunctionType) and is_foreign(value.__module__):
             found |= _names_in(value.__code__)
-            waiting += [(owner, each) for each in _reached(value, owner)]
+            waiting += _reached(value, owner)
         else:
             waiting += [(owner, each) for each in _wrapped(value)]
+            waiting += [(value, table["__call__"]) for table in _tables(value) if "__call__" in table]
     return found
 
 
@@ -68,7 +69,7 @@ def _own_names(value: Any) -> list[str]:
         return value.__name__.split(".")
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return [getattr(value, "__name__", ""), *type(value.__self__).__module__.split(".")]
-    return [value.__name__] if isinstance(value, types.FunctionType) else []
+    return [value.__name__] if isinstance(value, types.FunctionType) else type(value).__module__.split(".")
 
 
 def _wrapped(value: Any) -> list[Any]:
@@ -82,21 +83,36 @@ def _wrapped(value: Any) -> list[Any]:
     return [inspect.getattr_static(value, "__wrapped__", None)] if callable(value) else []
 
 
-def _reached(function: types.FunctionType, owner: torch.nn.Module) -> Iterator[Any]:
-    """Yield all that a function's names may stand for."""
+def _reached(function: types.FunctionType, owner: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield all that a function's names may stand for, each after the object that it belongs to."""
     used = _names_in(function.__code__)
     outer = [function.__globals__[name] for name in used if name in function.__globals__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             outer.append(cell.cell_contents)
-    holders: list[Any] = [
-        each for each in outer if isinstance(each, types.ModuleType) and is_foreign(each.__name__)
+    yield from ((owner, each) for each in outer)
+    holders = {id(each): each for each in (owner, *outer)}
+    waiting = list(holders.values())
+    while waiting:
+        holder = waiting.pop()
+        for value in (table[name] for table in _tables(holder) for name in used if name in table):
+            yield holder, value
+            if id(value) not in holders:
+                waiting.append(holders.setdefault(id(value), value))
+
+
+def _tables(holder: Any) -> list[Mapping[str, Any]]:
+    """Return where an object's attributes are, unless it is a library's. Bases count, for `super`."""
+    if isinstance(holder, types.ModuleType):
+        return [vars(holder)] if is_foreign(holder.__name__) else []
+    bases = (holder if isinstance(holder, type) else type(holder)).__mro__
+    tables: list[Mapping[str, Any]] = [
+        vars(each) for each in bases if is_foreign(each.__module__) and "_wavenorm_proofs" not in vars(each)
     ]
-    # A base's method of the same name is reached through `super`.
-    holders += [kind for kind in type(owner).__mro__ if "_wavenorm_proofs" not in vars(kind)]
-    yield from outer
-    for table in (vars(owner), owner._modules, *map(vars, holders)):
-        yield from (table[name] for name in used if name in table)
+    if isinstance(holder, torch.nn.Module):
+        children = vars(holder).get("_modules")
+        return [*tables, vars(holder), *([children] if isinstance(children, dict) else [])]
+    return [*tables, vars(holder)] if tables and type(holder).__dictoffset__ else tables
 
 
 @functools.cache
@@ -115,6 +131,8 @@ def _asks_for_class(code: types.CodeType) -> bool:
         elif (step.opname, step.argval) != ("LOAD_ATTR", "__class__"):
             continue
         use = next(rest, step)
-        if use.argval not in ("__name__", "__qualname__") and not use.opname.startswith("FORMAT"):
+        if use.argval not in ("__name__", "__qualname__") and not use.opname.startswith(
+            ("FORMAT", "CONVERT")
+        ):
             return True
     return False
