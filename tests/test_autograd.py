@@ -189,7 +189,9 @@ def test_a_first_call_leaves_no_tensor_to_the_garbage_collector(function, monkey
     gc.disable()
     try:
         output = function(x := leaf(3, 24), 24, leaf(24))
-        (grad,) = torch.autograd.grad(output, x, randn(3, 24))
+        # Autograd's thread for a GPU would still hold the gradient for a moment after the call.
+        with torch.autograd.set_multithreading_enabled(False):
+            (grad,) = torch.autograd.grad(output, x, randn(3, 24))
         references = list(map(weakref.ref, (x, output, grad)))
         del x, output, grad
         assert [each() for each in references] == [None] * 3
