@@ -106,6 +106,12 @@ def _multiply_add(a, b, BLOCK: tl.constexpr):
     tl.store(a + index, tl.load(a + index) * tl.load(b + index) + 0.3)
 
 
+@triton.jit
+def _fill_first_row(rows, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    tl.store(rows + row * BLOCK + tl.arange(0, BLOCK), 1.0, mask=row < 1)
+
+
 @pytest.mark.skipif(ON_GPU, reason="tests the interpreter")
 class TestInterpreter:
     @pytest.fixture(autouse=True)
@@ -128,6 +134,11 @@ class TestInterpreter:
         destination = torch.empty_like(source, dtype=BF16)
         _cast[(1,)](source, destination, 256, 256)
         assert torch.equal(destination, source.to(BF16))
+
+    def test_a_comparison_of_scalars_is_a_mask(self):
+        rows = torch.zeros(2, 4)
+        _fill_first_row[(2,)](rows, 4)
+        assert rows.tolist() == [[1] * 4, [0] * 4]
 
     def test_bfloat16_arithmetic(self):
         a, b = randn(256, dtype=BF16), randn(256, dtype=BF16)

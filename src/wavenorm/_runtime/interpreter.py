@@ -57,7 +57,9 @@ def _repair_numerics() -> None:
 
     def binary_op(self: Any, left: Any, right: Any, op: Callable[..., Any]) -> Any:
         if left.dtype.scalar.name not in _AS_BITS:
-            return shipped_binary_op(self, left, right, op)
+            handle = shipped_binary_op(self, left, right, op)
+            # A comparison is given its operands' type, which Triton 3.9 then refuses as a mask.
+            return interpreter.TensorHandle(handle.data, tl.int1) if handle.data.dtype == np.bool_ else handle
         result = op(_decode(left), _decode(right))
         return _encode(result, tl.int1 if result.dtype == np.bool_ else left.dtype.scalar)
 
