@@ -50,6 +50,12 @@ def changes_the_input_before_the_last_step(x, g):
     return F.relu(y)
 
 
+def changes_the_input_by_a_positional_flag(x, g):
+    scale = rstd(x)
+    F.hardsigmoid(x, True)
+    return x * scale
+
+
 def uses_the_sum_first(x, g):
     total = x + g
     return total.sin(), F.layer_norm(total, (24,))
@@ -75,6 +81,7 @@ def transposes_in_place(x, g):
         normalizes_in_place,
         sums_into_an_input,
         changes_the_input_before_the_last_step,
+        changes_the_input_by_a_positional_flag,
         uses_the_sum_first,
         returns_the_statistics,
         transposes_in_place,
@@ -126,9 +133,21 @@ def updates_the_output(x, g):
     return y.add_(1)
 
 
+def updates_by_a_positional_flag(x, g):
+    h = (x * g).to(BF16)
+    return h.float() * rstd(h.float()), F.celu(h, 1.0, True)
+
+
 @pytest.mark.parametrize(
     "function",
-    [updates_the_stream, updates_a_biased_input, updates_the_sum, updates_the_gate, updates_the_output],
+    [
+        updates_the_stream,
+        updates_a_biased_input,
+        updates_the_sum,
+        updates_the_gate,
+        updates_the_output,
+        updates_by_a_positional_flag,
+    ],
 )
 def test_backward_keeps_nothing_that_changes_later(function):
     tensors = {"x": leaf(5, 24), "g": leaf(5, 24)}

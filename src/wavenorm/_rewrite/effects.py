@@ -1,6 +1,7 @@
 """Whether one call can stand for a match's nodes, at the place of the last, in a graph that mutates."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -191,8 +192,7 @@ def _mutated(node: Node) -> set[int]:
     if call.name:
         return _storages(call.input) if call.in_place else set()
     transparent = node.op == "call_method" or getattr(node.target, "__module__", None) in _TRANSPARENT
-    # A bare True may be an `inplace` that was given by position.
-    doubtful = any(part in name for part in _WRITING) or any(each is True for each in node.args)
+    doubtful = any(part in name for part in _WRITING)
     return _storages(*_arguments(node)) if doubtful or not transparent else _written(node)
 
 
@@ -204,9 +204,15 @@ def _written(node: Node) -> set[int]:
         return _storages(call.input) if call.in_place else set()
     name = _name(node)
     in_place = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
-    if in_place or node.target in _ASSIGNMENTS or node.kwargs.get("inplace"):
+    if in_place or node.target in _ASSIGNMENTS or _by_name(node).get("inplace"):
         return _storages(*pytree.tree_leaves(node.args[:1] or node.kwargs))
     return _storages(*pytree.tree_leaves(node.kwargs.get("out")))
+
+
+def _by_name(node: Node) -> dict[str, object]:
+    """Return a call's keyword arguments, and its others too if it calls a Python function."""
+    names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    return dict(zip(names, node.args, strict=False), **node.kwargs)
 
 
 class _Survey(NamedTuple):
