@@ -183,6 +183,22 @@ class Norm(nn.Module):
         return self.weight * (x * rstd(x))
 
 
+class LocalNorm(Norm):
+    def forward(self, x):
+        weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+        return weight * (x * rstd(x))
+
+
+def check_a_norm_that_handles_dtensors():
+    module, input = LocalNorm().to(DEVICE), randn(3, 24)
+    expected, report = module(input), wn.patch(module)
+    close([module(input)], [expected])
+    assert report.patched == [""]
+    module.weight = nn.Parameter(distribute_tensor(module.weight.detach(), mesh, [Replicate()]))
+    assert torch.equal(module(input), expected)
+    assert report.skipped == {"": "it handles DTensors itself"}
+
+
 def check_training(wrap, share, scale):
     """Compare a patched model's gradients with those of the original on the whole batch."""
     model = nn.Sequential(Norm(), nn.LayerNorm(24)).to(DEVICE)
@@ -229,6 +245,7 @@ if __name__ == "__main__":
         check_groups_and_refusals()
     check_dtensors()
     check_placements()
+    check_a_norm_that_handles_dtensors()
     check_training(nn.parallel.DistributedDataParallel, lambda x: x.chunk(world)[rank], world)
     check_training(lambda model: fully_shard(model, mesh=mesh), lambda x: x.chunk(world)[rank], world)
     styles = dict.fromkeys("01", SequenceParallel())

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -146,6 +147,38 @@ def test_a_class_that_finds_its_base_by_its_own_class_is_left():
     module, x = Norm(24, device=DEVICE), randn(3, 24)
     assert "exact class" in wn.patch(module).skipped[""]
     assert torch.equal(module(x), nn.LayerNorm.forward(module, x))
+
+
+@pytest.mark.parametrize("dies_first", [True, False])
+def test_a_proxy_may_outlive_its_target(dies_first):
+    class Norm(nn.Module):
+        def forward(self, x):
+            return x * rstd(x) if self.parent is not None else x
+
+    module, parents, x = Norm(), [nn.ReLU()], randn(3, 24)
+    vars(module)["parent"] = weakref.proxy(parents[0])
+    if dies_first:
+        parents.clear()
+    report = wn.patch(module)
+    module(x)
+    parents.clear()
+    assert torch.equal(module(x), x * rstd(x))
+    assert list(report.skipped) == [""]
+
+
+def test_a_large_library_is_not_read_to_its_end():
+    def calling(inner):
+        return lambda x: x if x is not None else inner(x)
+
+    helper = rstd
+    for _ in range(5000):
+        helper = calling(helper)
+
+    class Norm(nn.Module):
+        def forward(self, x):
+            return helper(x) * rstd(x)
+
+    assert "too much code" in wn.patch(Norm()).skipped[""]
 
 
 def test_a_module_that_reduces_nothing_is_not_run():

@@ -43,7 +43,7 @@ def fact(value: Any) -> Any:
     if is_distributed(value):
         kind = torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
         return kind, value.shape, value.stride(), value.dtype, value.device
-    if isinstance(value, torch.nn.Module):
+    if issubclass(kind, torch.nn.Module):
         hooks = (getattr(value, name) or getattr(modules, f"_global{name}") for name in _HOOKS)
         return Child(kind, any(hooks) or "forward" in vars(value))
     return Opaque(kind)

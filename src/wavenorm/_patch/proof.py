@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from wavenorm._layout import memory_order, spec_of
+from wavenorm._patch import source
 from wavenorm._patch.facts import as_spec, fact, reader
 from wavenorm._patch.trace import Trace, Untraceable
 from wavenorm._rewrite.calls import activation, is_cast, is_view, parse, value
@@ -44,8 +45,8 @@ class Proof:
     missing: Sequence[str]
     # The methods and properties that it ran.
     code: Mapping[str, Any]
-    # Whether its call takes DTensors too, as only a row norm's does.
-    distributes: bool
+    # Why it does not hold for DTensors, or None.
+    local_reason: str | None
 
     @functools.cached_property
     def replacement(self) -> Callable[..., Any] | None:
@@ -116,8 +117,14 @@ def prove(
         trace.read,
         [*trace.missing],
         trace.code,
-        any(each.is_row for each in policy.matches),
+        reason or _local_reason(trace, policy.matches[0]),
     )
+
+
+def _local_reason(trace: Trace, match: Match) -> str | None:
+    if source.handles_dtensors(trace.named):
+        return "it handles DTensors itself"
+    return None if match.is_row else "only LayerNorm and RMSNorm take DTensors"
 
 
 @dataclasses.dataclass
@@ -157,11 +164,11 @@ def _rewrite(graph: Graph, policy: _Policy) -> str | None:
     (match,) = policy.matches
     if match.has("quant"):
         return "it also quantizes"
-    source = match.input
-    while is_view(source):
-        source = parse(source).input
+    base = match.input
+    while is_view(base):
+        base = parse(base).input
     call = next(user for user in match.input.users if user not in before and user.op == "call_function")
-    around = [source, *(node for node in _descendants(call) if node in before)]
+    around = [base, *(node for node in _descendants(call) if node in before)]
     for node in around:
         if node.op.startswith("call") and not (
             is_view(node) or activation(node) or parse(node).name in _TRAILING

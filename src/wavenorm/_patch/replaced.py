@@ -91,8 +91,8 @@ def subclass(original: Any, preserve_format: bool) -> Any:
             return original.forward(self, *args, **kwargs)
         proof, attributes = proofs.find(self, facts, tuple(kwargs))
         self.__dict__[REASON] = proof.reason
-        if not proof.distributes and any(map(dispatch.is_distributed, (*given, *attributes))):
-            self.__dict__[REASON] = proof.reason or "only LayerNorm and RMSNorm take DTensors"
+        if proof.local_reason and any(map(dispatch.is_distributed, (*given, *attributes))):
+            self.__dict__[REASON] = proof.local_reason
         elif proof.absence is not None:
             dispatch.report_fallback(*proof.absence)
         elif proof.replacement is not None:

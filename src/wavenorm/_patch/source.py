@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import re
 import sys
 import types
@@ -15,12 +16,17 @@ from typing import Any
 
 import torch
 
-_EXACT_CLASS = "an exact class"
+# These stand among the names, and no Python name has a space.
+_EXACT_CLASS, _UNREAD = "an exact class", "unread code"
 _REFUSALS = {
     "random": "it may draw random numbers",
     "backends": "it uses the settings in torch.backends, which could change unseen",
-    _EXACT_CLASS: "it asks for an exact class, which a trace and a patched module do not have",
+    _EXACT_CLASS: "it may ask for an exact class, which a trace and a patched module do not have",
+    _UNREAD: "it names an object that cannot be read, or too much code to read",
 }
+_DISTRIBUTED = {"DTensor", "from_local", "to_local", "full_tensor", "redistribute", "_local_tensor"}
+# One name can lead into all of a large library.
+_MOST_OBJECTS = 2000
 _REDUCTION = re.compile(r"mean|sum|var|var_mean|normalize|\w+_norm")
 # Their functions are known by name, and not read.
 _LIBRARIES = {"torch", "numpy", "wavenorm", *sys.stdlib_module_names}
@@ -29,23 +35,15 @@ _LIBRARIES = {"torch", "numpy", "wavenorm", *sys.stdlib_module_names}
 def names(module: torch.nn.Module, forward: Any) -> set[str]:
     """Return the names in `forward`, and in the methods, children, objects and functions that it names."""
     found: set[str] = set()
-    seen: set[tuple[int, int]] = set()
-    waiting: list[tuple[Any, Any]] = [(module, forward)]
-    while waiting:
-        owner, value = waiting.pop()
-        if (id(owner), id(value)) in seen:
-            continue
-        seen.add((id(owner), id(value)))
-        found.update(_own_names(value))
-        if isinstance(value, torch.nn.Module):
-            waiting.append((value, inspect.getattr_static(type(value), "forward", None)))
-        elif isinstance(value, types.FunctionType) and is_foreign(value.__module__):
-            found |= _names_in(value.__code__)
-            waiting += _reached(value, owner)
-        else:
-            waiting += [(owner, each) for each in _wrapped(value)]
-            waiting += [(value, table["__call__"]) for table in _tables(value) if "__call__" in table]
-    return found
+    objects = _walk(module, forward)
+    try:
+        for each in itertools.islice(objects, _MOST_OBJECTS):
+            found.update(each)
+        whole = next(objects, None) is None
+    except Exception:
+        # A proxy runs code of its own even for `isinstance`, and raises if its target is gone.
+        whole = False
+    return found if whole else found | {_UNREAD}
 
 
 def refusal(found: set[str]) -> str | None:
@@ -58,18 +56,44 @@ def reduces(found: Iterable[str]) -> bool:
     return any(map(_REDUCTION.fullmatch, found))
 
 
+def handles_dtensors(found: set[str]) -> bool:
+    """Return whether code with these names may treat a DTensor unlike the plain tensor that is traced."""
+    return not _DISTRIBUTED.isdisjoint(found)
+
+
 def is_foreign(module_name: object) -> bool:
     """Return whether a Python module is a user's or a model library's."""
     return str(module_name).partition(".")[0] not in _LIBRARIES
 
 
+def _walk(module: torch.nn.Module, forward: Any) -> Iterator[Iterable[str]]:
+    """Yield the names of each object that `forward` leads to, the nearest first."""
+    seen: set[tuple[int, int]] = set()
+    waiting: list[tuple[Any, Any]] = [(module, forward)]
+    for owner, value in waiting:
+        if (id(owner), id(value)) in seen:
+            continue
+        seen.add((id(owner), id(value)))
+        found = _own_names(value)
+        if isinstance(value, torch.nn.Module):
+            waiting.append((value, inspect.getattr_static(type(value), "forward", None)))
+        elif isinstance(value, types.FunctionType) and is_foreign(value.__module__):
+            found += _names_in(value.__code__)
+            waiting += _reached(value, owner)
+        else:
+            waiting += [(owner, each) for each in _wrapped(value)]
+            waiting += [(value, table["__call__"]) for table in _tables(value) if "__call__" in table]
+        yield found
+
+
 def _own_names(value: Any) -> list[str]:
-    """Return what a library's module or function is called, whatever name it was imported under."""
+    """Return what a library's module, class or function is called, whatever name it was imported under."""
     if isinstance(value, types.ModuleType):
         return value.__name__.split(".")
     if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return [getattr(value, "__name__", ""), *type(value.__self__).__module__.split(".")]
-    return [value.__name__] if isinstance(value, types.FunctionType) else type(value).__module__.split(".")
+    named = isinstance(value, types.FunctionType | type)
+    return [value.__name__] if named else type(value).__module__.split(".")
 
 
 def _wrapped(value: Any) -> list[Any]:

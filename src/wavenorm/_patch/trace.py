@@ -49,6 +49,8 @@ class Trace(TorchFunctionMode):
         self.sized = False
         # Whether it reduced anything, as far as it got.
         self.reduces = False
+        # What the code names, in the branches that it did not take too.
+        self.named: set[str] = set()
         self._given: dict[str, Any] = {}
         self._nodes: dict[int, Node] = {}
         # The inputs' tensors, and the class that each has when `forward` is not running.
@@ -63,7 +65,8 @@ class Trace(TorchFunctionMode):
         """Trace a call, whose last arguments go by `names`."""
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        if (reason := source.refusal(source.names(module, forward))) is not None:
+        self.named = source.names(module, forward)
+        if (reason := source.refusal(self.named)) is not None:
             raise Untraceable(reason)
         # A trace may stop between a switch of autograd and the switch back.
         with _LOCK, _quiet(), torch.set_grad_enabled(self._grad_enabled), FakeTensorMode():

@@ -107,7 +107,8 @@ def unsupported_device(device_type: str) -> str | None:
 
 def is_distributed(value: object) -> bool:
     """Return whether a value is a DTensor, without the seconds that importing that class takes."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
+    # Not `isinstance`, which a proxy passes on to a target that may be gone.
+    return issubclass(type(value), torch.Tensor) and hasattr(value, "placements")
 
 
 def unsupported_subclass(tensors: Iterable[torch.Tensor | None]) -> str | None:
