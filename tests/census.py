@@ -44,7 +44,7 @@ def classes(library):
                 module = importlib.import_module(
                     ".".join([library, *path.relative_to(root).with_suffix("").parts])
                 )
-            except ImportError:
+            except (ImportError, AttributeError):  # It needs another library, or another torch.
                 continue
             yield from (getattr(module, name) for name in names)
 

@@ -28,6 +28,7 @@ F32, F16, BF16 = DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_norm = pytest.mark.parametrize("norm", [wn.layer_norm, wn.rms_norm], ids=["layer", "rms"])
 each_add_norm = pytest.mark.parametrize("norm", [wn.add_layer_norm, wn.add_rms_norm], ids=["layer", "rms"])
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 # A shape, its normalized shape and its options for each way that the planner can go.
 REGIMES = {

@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from channel_support import call_for, fusions, image
-from support import BF16, DEVICE, randn
+from support import BF16, DEVICE, needs_torchscript, randn
 
 import wavenorm as wn
 from wavenorm._channels.family import CHANNELS
@@ -116,7 +116,11 @@ def test_export_save_and_load(training):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "trace", [lambda module: torch.jit.trace(module, randn(3, 4, 2, 2)), torch.fx.symbolic_trace]
+    "trace",
+    [
+        pytest.param(lambda module: torch.jit.trace(module, randn(3, 4, 2, 2)), marks=needs_torchscript),
+        torch.fx.symbolic_trace,
+    ],
 )
 def test_older_tracers(trace):
     block, input = Block().eval(), randn(3, 4, 2, 2)

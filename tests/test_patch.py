@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from spellings import assert_same_outcome, outcome
-from support import BF16, DEVICE, channels_last, leaf, need_true_group_norm_strides, randn
+from support import BF16, DEVICE, channels_last, leaf, need_true_group_norm_strides, needs_torchscript, randn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -270,6 +270,7 @@ def test_tracers_see_the_original(model, launches):
     torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), expected)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_unpatches_and_the_report_says_so():
     model = nn.Sequential(norm := nn.LayerNorm(24, device=DEVICE))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from spellings import rstd
-from support import DEVICE, randn
+from support import DEVICE, needs_torchscript, randn
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -227,6 +227,7 @@ def test_lazy_modules_and_norms_that_hold_layers():
     assert report.skipped == {"1": "it holds a module with tensors of its own"}
 
 
+@needs_torchscript
 def test_a_scripted_child_is_left_alone():
     class Block(nn.Module):
         def forward(self, x):

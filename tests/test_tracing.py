@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from support import BF16, DEVICE, F32, as_leaf, channels_last, leaf, randn
+from support import BF16, DEVICE, F32, as_leaf, channels_last, leaf, needs_torchscript, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -172,7 +172,11 @@ def test_make_fx_records_backward():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "trace", [lambda block: torch.jit.trace(block, randn(6, 32)), torch.fx.symbolic_trace]
+    "trace",
+    [
+        pytest.param(lambda block: torch.jit.trace(block, randn(6, 32)), marks=needs_torchscript),
+        torch.fx.symbolic_trace,
+    ],
 )
 def test_older_tracers(trace):
     block, input = Block(), randn(6, 32)
@@ -196,6 +200,7 @@ def test_a_tensor_subclass():
     assert torch.equal(output.b, wn.rms_norm(b, 32, weight))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_graph_given_another_width_raises():
     traced = torch.jit.trace(Block(), randn(6, 32))
@@ -218,6 +223,7 @@ def test_a_row_count_that_depends_on_the_data(disabled, monkeypatch):
     torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), input) for each in results))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_sizes_that_are_not_python_integers():
     input = randn(3, 8)
