@@ -11,6 +11,10 @@ import os
 import torch
 import torch.distributed as dist
 
+# The optimizer imports this too. Imported once a group exists, it keeps the group alive in its default
+# arguments, and gloo's threads may then abort the process as it exits.
+import torch.distributed.nn
+
 import wavenorm as wn
 
 

@@ -53,9 +53,17 @@ def test_the_language_model_example_answers_alike():
     ]
 
 
-def test_the_torchrun_example_matches_one_process():
+def test_the_torchrun_example_matches_one_process_and_frees_its_group(tmp_path):
+    (tmp_path / "rank.py").write_text(
+        "import runpy, sys, weakref, torch.distributed as dist\n"
+        "groups, destroy = weakref.WeakSet(), dist.destroy_process_group\n"
+        "dist.destroy_process_group = lambda: groups.add(dist.group.WORLD) or destroy()\n"
+        "runpy.run_path(sys.argv[1], run_name='__main__')\n"
+        "assert not groups and not dist.is_initialized()\n"
+    )
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    printed = run_python(*launcher, ROOT / "examples" / "sync_batch_norm.py", GLOO_SOCKET_IFNAME="lo")
+    example = ROOT / "examples" / "sync_batch_norm.py"
+    printed = run_python(*launcher, tmp_path / "rank.py", example, GLOO_SOCKET_IFNAME="lo")
     losses = [tuple(map(float, each)) for each in re.findall(r": (\S+) over 2 ranks, (\S+) in", printed)]
     assert len(losses) == 3
     assert [ours for ours, _ in losses] == pytest.approx([theirs for _, theirs in losses], abs=1e-4)
