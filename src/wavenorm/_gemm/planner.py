@@ -167,8 +167,9 @@ def _in_runs(matrix: Matrix, encoding: str | None, block_k: int, target: Target)
 
 
 def _code(encoding: str, target: Target) -> tuple[int, ...]:
-    fields = (8, 0, 127, 255) if encoding == POWER_OF_TWO else ELEMENTS[encoding][1:]
-    return *fields, encoding in target.dots
+    bits, *fields = (8, 0, 127, 255) if encoding == POWER_OF_TWO else ELEMENTS[encoding][1:]
+    computes_in_halves = target.backend == "cuda" and target.converts_bfloat16
+    return *fields, encoding in target.dots if bits == 8 else computes_in_halves
 
 
 def _group(axes: Sequence[tuple[int, int]], vector: int, constant: bool) -> AxisGroup:

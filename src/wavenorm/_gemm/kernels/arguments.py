@@ -27,8 +27,9 @@ class Matrix(NamedTuple):
     # How many neighbours along K one load serves: the two in a byte, or a group that is less than a block.
     # `second` then counts in those runs.
     RUN: int = 1
-    # For plain bytes: the format's bits, mantissa bits, bias and NaN, and whether the GPU converts it.
-    # With no mantissa it is int4 or e8m0. Triton 3.6 cannot take a name here.
+    # For plain bytes: the format's mantissa bits, bias and NaN, and whether the GPU converts it, or for
+    # nibbles whether it computes in 16 bits. With no mantissa it is int4 or e8m0.
+    # Triton 3.6 cannot take a name here.
     CODE: tuple[int, ...] = ()
     NIBBLES: bool = False
 

@@ -6,42 +6,55 @@ import triton.language as tl
 
 @triton.jit
 def decode(byte: tl.tensor, CODE: tl.tuple) -> tl.tensor:
-    """Return the values of bytes or nibbles. `Matrix` explains `CODE`."""
-    BITS: tl.constexpr = CODE[0]
-    MANTISSA: tl.constexpr = CODE[1]
-    BIAS: tl.constexpr = CODE[2]
-    if MANTISSA == 0 and BITS == 4:
-        value = (byte << 4).to(tl.int8, bitcast=True) >> 4
-    elif MANTISSA == 0:
+    """Return the values of bytes. `Matrix` explains `CODE`."""
+    MANTISSA: tl.constexpr = CODE[0]
+    BIAS: tl.constexpr = CODE[1]
+    NAN: tl.constexpr = CODE[2]
+    if MANTISSA == 0:
         # The smallest power of two is a subnormal float32.
         power = tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        value = tl.where(byte == CODE[3], float("nan"), power)
-    elif CODE[4]:
+        value = tl.where(byte == NAN, float("nan"), power)
+    elif CODE[3]:
         value = byte.to(
             tl.float8e5 if MANTISSA == 2 else tl.float8e4nv if BIAS == 7 else tl.float8e4b8, bitcast=True
         )
     else:
-        value = _small_float(byte.to(tl.int32), BITS, MANTISSA, BIAS, CODE[3])
+        value = _small_float(byte.to(tl.int32), MANTISSA, BIAS, NAN)
     return value
 
 
 @triton.jit
-def _small_float(
-    code: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr, NAN: tl.constexpr
-) -> tl.tensor:
+def _small_float(code: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, NAN: tl.constexpr) -> tl.tensor:
     """In float16's fields, a code is its value but for the exponent's bias, even if it is subnormal."""
-    SIGN: tl.constexpr = 2 ** (BITS - 1)
-    half = ((code & (SIGN - 1)) << (10 - MANTISSA)) | ((code & SIGN) << (16 - BITS))
+    half = ((code & 0x7F) << (10 - MANTISSA)) | ((code & 0x80) << 8)
     value = half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0 ** (15 - BIAS)
     if NAN != 0:
-        value = tl.where((code if NAN == SIGN else code & (SIGN - 1)) == NAN, float("nan"), value)
+        value = tl.where((code if NAN == 0x80 else code & 0x7F) == NAN, float("nan"), value)
     return value
 
 
 @triton.jit
-def nibbles(byte: tl.tensor, CODE: tl.tuple, AXIS: tl.constexpr) -> tl.tensor:
-    """Return the two values of each byte, the low half's first, along an axis that is twice as long."""
-    pairs = tl.join(decode(byte & 15, CODE), decode(byte >> 4, CODE))
+def nibbles(byte: tl.tensor, CODE: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Return the two values of each byte, the low half's first, along an axis that is twice as long.
+
+    Both become 16-bit floats in one word, so that each instruction serves two. Nothing here rounds.
+    """
+    NATIVE: tl.constexpr = CODE[3]
+    HALF: tl.constexpr = tl.float16 if CODE[0] == 0 and TILE.dtype == "fp16" else tl.bfloat16
+    word = byte.to(tl.uint32)
+    if CODE[0] == 0:
+        # Each int4 plus 8 goes to bits 3 to 6 of the mantissa of 2.0.
+        word = (word * 0x8008 + 0x40404040) & 0x40784078
+    else:
+        # Each e2m1's sign and magnitude go to bfloat16's fields, which leaves only the exponent's bias.
+        word = ((word * 0x1001) & 0x000F000F) * 0x1040 & 0x81C081C0
+    pairs = tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(HALF, bitcast=True)
+    pairs = pairs.to(HALF if NATIVE else tl.float32)
+    if CODE[0] == 0:
+        UNITS: tl.constexpr = 2 ** (HALF.fp_mantissa_width - 4)
+        pairs = pairs * UNITS - (2 * UNITS + 8)
+    else:
+        pairs *= 2.0**126
     return _merged(pairs if AXIS == 1 else tl.permute(pairs, (0, 2, 1)), AXIS)
 
 

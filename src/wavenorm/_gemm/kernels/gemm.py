@@ -77,7 +77,7 @@ def _load_operand(
         ks = _span(ks[2] // RUN, (TILE.k + RUN - 1) // RUN, TILE.block_k // RUN, EVEN, AXIS)
     value = _load(matrix, batch, first, ks, TILE.direct_to_lds)
     if matrix.NIBBLES:
-        value = nibbles(value, matrix.CODE, AXIS)
+        value = nibbles(value, matrix.CODE, AXIS, TILE)
     else:
         if len(matrix.CODE) > 0:
             value = decode(value, matrix.CODE)
