@@ -59,6 +59,15 @@ def load_tile(tensor: TensorRef, rows: Span, columns: Span, EVICT: tl.constexpr)
 
 
 @triton.jit
+def prefetch(tensor: TensorRef, rows: Span, columns: Span) -> None:
+    """Ask NVIDIA's L2 cache for the lines that hold some values of a tensor, if that is present."""
+    if tensor is not None:
+        pointers = tl.where(rows.mask & columns.mask, _tile_pointers(tensor, rows, columns), tensor.pointer)
+        # Triton wants a result, so the instruction names one in a comment.
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def store_tile(tensor: TensorRef, rows: Span, columns: Span, value: tl.tensor, EVICT: tl.constexpr) -> None:
     """Store one chunk of a full-size tensor."""
     pointers = _tile_pointers(tensor, rows, columns)

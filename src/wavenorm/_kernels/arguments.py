@@ -122,7 +122,8 @@ class Tile(NamedTuple):
     segment_slots: int = 1
     # Depth of the software pipeline over the kernel's loop.
     stages: int = 1
-    # Whether forward loads the parameters before it reduces, which takes registers.
+    # Whether forward loads the parameters before it reduces, which takes registers. In backward, whether a
+    # team asks the cache for its next row.
     prefetch: bool = False
     # Whether backward loads its tile a second time, which frees registers.
     reread: bool = False

@@ -8,7 +8,8 @@ import triton.language as tl
 def wait_for_previous(PDL: tl.constexpr) -> None:
     """Wait until the previous launch is done, and then let the next one start.
 
-    Every program calls this before it touches memory. A launch is then done only after all earlier ones.
+    Every program calls this before it touches what that launch does. A launch is then done only after all
+    earlier ones, and starts only once all but the last of them are done.
     """
     if PDL.waits:
         tl.extra.cuda.gdc_wait()

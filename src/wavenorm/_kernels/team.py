@@ -22,6 +22,7 @@ import triton
 import triton.language as tl
 
 from wavenorm._kernels.arguments import TensorRef
+from wavenorm._kernels.pdl import wait_for_previous
 
 # Zero marks an empty slot, so a pair of zeros is stored with one of them negative.
 _ZEROS = tl.constexpr(2**31)
@@ -57,8 +58,12 @@ def _poll(slots: TensorRef, index: tl.tensor, empty: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exchange(state: Exchange, slots: TensorRef, pair: tl.tuple, TILE: tl.constexpr) -> Exchange:
+def exchange(
+    state: Exchange, slots: TensorRef, pair: tl.tuple, TILE: tl.constexpr, PDL: tl.constexpr
+) -> Exchange:
     """Publish two scalars for `state.member`, poll for the others', and say whose tile is next."""
+    # The previous launch only clears the slots, so a member loads its tile while that runs.
+    wait_for_previous(PDL)
     # Each thread watches one slot. Warps that read the same slot at different times could part ways here.
     SLOTS: tl.constexpr = TILE.segment_slots
     slot = tl.arange(0, SLOTS)

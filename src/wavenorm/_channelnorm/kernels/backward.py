@@ -264,6 +264,34 @@ def _apply(
 
 
 @triton.jit
+def _reduce_held(
+    tensors: BackwardTensors,
+    rows: Rows,
+    columns: tl.tuple,
+    line: Coefficients,
+    STEPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Return the terms of a program's only tile, which stay in registers, and their two sums."""
+    terms = _recompute(tensors, rows, columns, line, STEPS, "")
+    return terms, _row_sums(_reduce_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
+
+
+@triton.jit
+def _apply_held(
+    tensors: BackwardTensors,
+    program: Program,
+    rows: Rows,
+    columns: tl.tuple,
+    terms: tl.tuple,
+    line: Coefficients,
+    means: tl.tuple,
+    TILE: tl.constexpr,
+) -> None:
+    _store_input_bias(tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE)
+
+
+@triton.jit
 def _run_in_team(
     tensors: BackwardTensors,
     space: ChannelSpace,
@@ -272,6 +300,7 @@ def _run_in_team(
     patience: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Run all three steps. A member that helps another stores what that one will, to the bit."""
     terms = zero_tile(TILE), zero_tile(TILE)
@@ -281,21 +310,18 @@ def _run_in_team(
         if TILE.looped:
             sums = _reduce(tensors, space, program, rows, STEPS, TILE)
         else:
-            columns, line = columns_of(space, program, 0, TILE), _coefficients(tensors, rows)
-            terms = _recompute(tensors, rows, columns, line, STEPS, "")
-            sums = _row_sums(_reduce_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
+            columns = columns_of(space, program, 0, TILE)
+            terms, sums = _reduce_held(tensors, rows, columns, _coefficients(tensors, rows), STEPS, TILE)
         scaled = _merge_channels(tensors, rows, program.split, sums)
-        state = exchange(state, tensors.slots, [tl.sum(rounded(each)) for each in scaled], TILE)
+        state = exchange(state, tensors.slots, [tl.sum(rounded(each)) for each in scaled], TILE, PDL)
 
     means = [tl.sum(each) / (count * STEPS.members) for each in shared(state)]
     program, rows = locate_member(space, team, state.own, STEPS, TILE)
     if TILE.looped:
         _apply_rows(tensors, space, program, rows, means, STEPS, TILE)
     else:
-        columns, line = columns_of(space, program, 0, TILE), _coefficients(tensors, rows)
-        _store_input_bias(
-            tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE
-        )
+        columns = columns_of(space, program, 0, TILE)
+        _apply_held(tensors, program, rows, columns, terms, _coefficients(tensors, rows), means, TILE)
 
 
 @triton.jit(do_not_specialize=["samples", "splits"], repr=profile_name)
@@ -314,19 +340,17 @@ def channel_backward(
     """Run the regime's steps, for the gradients whose operands are present."""
     program = locate_program(space, samples, splits, STEPS, TILE)
     rows = rows_of(space, program, 0, STEPS, TILE)
-    wait_for_previous(PDL)
+    if tensors.slots is None:
+        wait_for_previous(PDL)
 
     if TILE.regime.name == "single_pass":
         columns = columns_of(space, program, 0, TILE)
         line = _coefficients(tensors, rows)
-        terms = _recompute(tensors, rows, columns, line, STEPS, "")
-        sums = _row_sums(_reduce_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
+        terms, sums = _reduce_held(tensors, rows, columns, line, STEPS, TILE)
         means = _set_means(_merge_channels(tensors, rows, 0, sums), count, STEPS, TILE)
-        _store_input_bias(
-            tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE
-        )
-    elif TILE.regime.name == "team":
-        _run_in_team(tensors, space, program, count, patience, STEPS, TILE)
+        _apply_held(tensors, program, rows, columns, terms, line, means, TILE)
+    elif tensors.slots is not None:
+        _run_in_team(tensors, space, program, count, patience, STEPS, TILE, PDL)
     elif TILE.regime.merges:
         means = _reduce_sets(tensors, space, program, count, STEPS, TILE)
         store_statistic(tensors.mean_dy, rows.sets, means[0], rows.first)

@@ -264,6 +264,7 @@ def _reduce_in_team(
     patience: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> tl.tuple:
     """Return this member's index, its tile if it has only one, and the moments of its set."""
     values = zero_tile(TILE)
@@ -279,7 +280,7 @@ def _reduce_in_team(
             own = tile_moments(values, columns, count, True, TILE)
         own = Moments(own.mean + load_statistic(tensors.input_bias, rows.channels), own.squares)
         counts = tl.where(rows.full.mask, count, 0.0)
-        state = exchange(state, tensors.slots, merge_columns(own, counts, tl.sum(counts), None), TILE)
+        state = exchange(state, tensors.slots, merge_columns(own, counts, tl.sum(counts), None), TILE, PDL)
 
     member = tl.arange(0, TILE.segment_slots)
     channels = tl.maximum(tl.minimum(STEPS.members - member // team.splits * STEPS.slots, STEPS.slots), 0)
@@ -306,7 +307,8 @@ def channel_forward(
     program = locate_program(space, samples, splits, STEPS, TILE)
     rows = rows_of(space, program, 0, STEPS, TILE)
     size = count * STEPS.members
-    wait_for_previous(PDL)
+    if tensors.slots is None:
+        wait_for_previous(PDL)
 
     if TILE.regime.name == "single_pass":
         columns = columns_of(space, program, 0, TILE)
@@ -315,8 +317,8 @@ def channel_forward(
         moments = _merge_members(tensors, rows, own, count, STEPS.members, STEPS, TILE)
         rstd = _store_statistics(tensors, rows, moments, size, samples, eps, momentum)
         _write(tensors, rows, columns, values, _line(tensors, rows, moments.mean, rstd), STEPS, "")
-    elif TILE.regime.name == "team":
-        member, values, moments = _reduce_in_team(tensors, space, program, size, patience, STEPS, TILE)
+    elif tensors.slots is not None:
+        member, values, moments = _reduce_in_team(tensors, space, program, size, patience, STEPS, TILE, PDL)
         program, rows = locate_member(space, program, member, STEPS, TILE)
         leader = Rows(rows.full, rows.channels, rows.sets, rows.first & (member == 0))
         rstd = _store_statistics(tensors, leader, moments, size, samples, eps, momentum)

@@ -14,11 +14,27 @@ and one that applies. With no norm, grad_h is dy.
 import triton
 import triton.language as tl
 
-from wavenorm._kernels.access import load_broadcast, load_statistic, load_tile, store_statistic, store_tile
+from wavenorm._kernels.access import (
+    load_broadcast,
+    load_statistic,
+    load_tile,
+    prefetch,
+    store_statistic,
+    store_tile,
+)
 from wavenorm._kernels.arguments import Space, profile_name
 from wavenorm._kernels.pdl import wait_for_previous
 from wavenorm._kernels.team import exchange, join, shared
-from wavenorm._kernels.tiling import Span, count_row_tiles, locate, row_span, row_sum, widen, zero_tile
+from wavenorm._kernels.tiling import (
+    Span,
+    count_row_tiles,
+    locate,
+    row_span,
+    row_sum,
+    unravel,
+    widen,
+    zero_tile,
+)
 from wavenorm._rownorm.kernels.arguments import BackwardTensors, Numbers
 from wavenorm._rownorm.kernels.dropout import dropout_factor, load_key
 from wavenorm._rownorm.kernels.rope import columns_of
@@ -52,6 +68,21 @@ def _row_sums(terms: tl.tuple, STEPS: tl.constexpr, TILE: tl.constexpr) -> tl.tu
 
 
 @triton.jit
+def _prefetch(
+    tensors: BackwardTensors, space: Space, program: tl.tuple, rows: Span, TILE: tl.constexpr
+) -> None:
+    """Start a later tile on its way to the cache. Triton pipelines no loop that holds a team's polling."""
+    THREADS: tl.constexpr = TILE.segment_slots
+    within = widen(tl.arange(0, THREADS) * (TILE.chunks * TILE.block // THREADS), TILE)
+    index = tl.expand_dims(program[0] * space.segment_width + within, 1 - TILE.axis)
+    columns = Span(unravel(index, space.columns), index < space.width, ())
+    prefetch(tensors.input, rows, columns)
+    prefetch(tensors.grad_output, rows, columns)
+    prefetch(tensors.grad_sum, rows, columns)
+    prefetch(tensors.gate, rows, columns)
+
+
+@triton.jit
 def _recompute_in_team(
     tensors: BackwardTensors,
     numbers: Numbers,
@@ -63,6 +94,7 @@ def _recompute_in_team(
     patience: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> tl.tuple:
     """Return this segment's terms, and the whole row's sums. Each round loads its own parameters."""
     terms = [Terms(zero, zero, zero, zero, zero, zero, zero, zero) for zero in zero_tile(TILE)]
@@ -73,7 +105,7 @@ def _recompute_in_team(
         terms = recompute(tensors, numbers, program, rows, spans, parameters, statistics, STEPS, TILE, "")
         sum_dy, sum_dy_xhat = _row_sums(terms, STEPS, TILE)
         pair = tl.sum(sum_dy) if STEPS.centred else 0.0, tl.sum(sum_dy_xhat)
-        state = exchange(state, tensors.slots, pair, TILE)
+        state = exchange(state, tensors.slots, pair, TILE, PDL)
     dys, products = shared(state)
     return terms, (tl.sum(dys) if STEPS.centred else 0.0, tl.sum(products))
 
@@ -180,7 +212,8 @@ def row_backward(
         or (FOLDED and tensors.grad_mod_shift is not None)
         or (MODULATED and tensors.bias is not None)
     )
-    wait_for_previous(PDL)
+    if tensors.slots is None:
+        wait_for_previous(PDL)
     program = locate(space, False, TILE)
     columns = columns_of(space, program, program[0] * space.segment_width, STEPS, TILE)
     parameters = _load_parameters(tensors, numbers, program, columns, STEPS, TILE)
@@ -204,10 +237,14 @@ def row_backward(
         mean = load_statistic(tensors.mean, rows)
         rstd = load_statistic(tensors.rstd, rows) if STEPS.normalizes else 1.0
         statistics = mean, rstd
+        if TILE.prefetch:
+            _prefetch(
+                tensors, space, program, row_span(space, row_count, program, step + row_programs, TILE), TILE
+            )
         if tensors.slots is not None:
             skipped = (step - program[len(program) - 1]) * (tl.num_programs(0) // row_programs)
             terms, sums = _recompute_in_team(
-                tensors, numbers, space, program, rows, statistics, skipped, patience, STEPS, TILE
+                tensors, numbers, space, program, rows, statistics, skipped, patience, STEPS, TILE, PDL
             )
         else:
             terms = recompute(

@@ -166,6 +166,7 @@ def _read_in_team(
     patience: tl.tensor,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> tl.tuple:
     """Do what `_read` does. Also return the moments of the whole row."""
     sums = zero_tile(TILE)
@@ -178,7 +179,7 @@ def _read_in_team(
         values = _gate_first(tensors, rows, spans, sums, STEPS, "")
         own = tile_moments(values, spans, _count_columns(space, segment), STEPS.centred, TILE)
         pair = tl.sum(own.mean) if STEPS.centred else 0.0, tl.sum(own.squares)
-        state = exchange(state, tensors.slots, pair, TILE)
+        state = exchange(state, tensors.slots, pair, TILE, PDL)
     # The sum may overwrite what another member would read, so it waits for the exchange.
     _store_sum(tensors, rows, columns, sums)
     means, squares = shared(state)
@@ -315,7 +316,8 @@ def row_forward(
     """Compute activate(rotate((h - mean) * rstd * scale + shift) + post_residual), and gate h or that."""
     COLUMNS: tl.constexpr = TILE.chunks * TILE.block
     TEAM: tl.constexpr = tensors.slots is not None
-    wait_for_previous(PDL)
+    if not TEAM:
+        wait_for_previous(PDL)
     if tensors.num_rows is not None:
         row_count = counted_rows(tensors, limits, row_count)
     # An applying launch starts where the reducing one ended, with what is still in the cache.
@@ -331,7 +333,7 @@ def row_forward(
     columns = columns_of(space, program, start + looped, STEPS, TILE)
     if TEAM:
         values, moments = _read_in_team(
-            tensors, numbers, space, program, rows, columns, patience, STEPS, TILE
+            tensors, numbers, space, program, rows, columns, patience, STEPS, TILE, PDL
         )
     else:
         EVICT: tl.constexpr = "evict_first" if TILE.looped and TILE.regime.applies else ""

@@ -109,7 +109,7 @@ def backward_teams(problem: RowProblem, tiling: Tiling, target: Target) -> list[
     moved = sum(problem.tensors[name].dtype.itemsize for name in problem.full_size)
     # Nothing is loaded ahead, so a compute unit needs a second program to load while the first waits.
     return [
-        Tiling(shape, shape.columns, programs_per_unit=2, team=True)
+        Tiling(shape, shape.columns, prefetch=target.backend == "cuda", programs_per_unit=2, team=True)
         for shape in dict.fromkeys(in_pairs(segment_shape(problem, n, target), problem) for n in (4, 3, 2, 1))
         if load.programs(shape, target) >= 2
         and 2 * shape.columns * moved >= _MIN_TEAM_BYTES
