@@ -14,6 +14,8 @@ _H100 = types.SimpleNamespace(
     major=9,
     minor=0,
     multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
     warp_size=32,
     shared_memory_per_multiprocessor=233472,
 )

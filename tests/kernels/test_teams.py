@@ -49,10 +49,15 @@ CALLS = {
     "heads": lambda: row_call(wn.rms_norm, BF16, input=leaf(2, 2, WIDTH, dtype=BF16), weight=leaf(2, WIDTH)),
     "group": lambda: channel_call("group", (2, 6, 100, 120), fused=True, activation="silu"),
     "group of small planes": lambda: channel_call("group", (1, 70, 33, 40), fused=True),
-    "batch": lambda: channel_call("batch", (5, 2, 90, 104), fused=True, activation="relu"),
+    "batch": lambda: channel_call("batch", (5, 2, 90, 104), fused=True, activation="silu"),
     "instance with odd planes": lambda: channel_call("instance", (2, 2, 181, 183)),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
+
+
+def passes_in_teams(name):
+    """A row's backward pass takes a team only if it is aligned."""
+    return 1 if name == "odd width" else 2
 
 
 @contextlib.contextmanager
@@ -76,7 +81,7 @@ def results(function, arguments):
 @each_call
 def test_a_team_is_accurate(name):
     function, arguments = CALLS[name]()
-    with in_teams():
+    with in_teams(passes_in_teams(name)):
         assert_accurate(function, **arguments)
 
 
@@ -184,11 +189,11 @@ def test_two_teams_fit_the_chip_and_each_member_has_a_thread_to_watch_it(target)
 @each_call
 def test_helping_out_gives_the_same_bits(name, monkeypatch):
     function, arguments = CALLS[name]()
-    with in_teams():
+    with in_teams(passes_in_teams(name)):
         expected = results(function, arguments)
     # The emulator then runs only a few programs at a time.
     monkeypatch.setattr("emulator.machine._BATCH", 24)
-    with in_teams(patience=0):
+    with in_teams(passes_in_teams(name), patience=0):
         assert all(map(torch.equal, results(function, arguments), expected))
 
 

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from support import DEVICE, FUSED, leaf, needs_torchscript, randn
+from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import wavenorm as wn
@@ -116,6 +117,8 @@ def test_quantizing_compiles():
 
 
 @pytest.mark.parametrize("way", ["reentrant", "not reentrant", "compiled"])
+# Otherwise a compiled region on a GPU draws from a generator of its own, as the next test's does.
+@config.patch(fallback_random=True)
 def test_checkpointing_repeats_the_mask(way):
     def checkpointed(*arguments):
         return checkpoint(block, *arguments, use_reentrant=way == "reentrant")
@@ -128,6 +131,17 @@ def test_checkpointing_repeats_the_mask(way):
         function(x, *others).square().sum().backward()
         grads.append(x.grad)
     torch.testing.assert_close(*grads)
+
+
+def test_a_compiled_checkpoint_has_one_mask_in_both_passes():
+    def dropped(x):
+        return wn.add_rms_norm(x, torch.zeros_like(x), 64, dropout_p=0.5)[1]
+
+    x = leaf(8, 64)
+    function = torch.compile(lambda x: checkpoint(dropped, x, use_reentrant=False), backend="aot_eager")
+    (output := function(x)).sum().backward()
+    assert 0 < x.grad.count_nonzero() < x.numel()
+    assert torch.equal(output, x * x.grad)
 
 
 def test_second_derivatives_equal_the_references(monkeypatch):

@@ -139,6 +139,6 @@ def test_launches_overlap_only_where_the_gpu_can_and_never_before_programs_that_
         return [[tuple(launch._arguments["PDL"]) for launch in way.launches] for way in (plan, plan.backward)]
 
     # Backward reduces, sums and applies.
-    assert links("sm_90") == [[(False, True), (True, False)], [(False, True), (True, False), (False, False)]]
+    assert links("sm_90") == [[(True, True), (True, False)], [(False, True), (True, False), (False, False)]]
     for target in ("sm_80", "sm_89", "gfx942"):
         assert links(target) == [[(False, False)] * 2, [(False, False)] * 3]

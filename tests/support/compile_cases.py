@@ -68,7 +68,9 @@ def waits_first(plan, launch, target):
     before, wait, _ = (
         offline.compile_launch(launch, plan._buffers, target).asm["ptx"].partition("griddepcontrol.wait")
     )
-    return bool(wait) and not re.search(r"(ld|st|shared)\.global", before)
+    # The launch before a team only clears its slots.
+    in_team = getattr(launch._arguments["tensors"], "slots", None) is not None
+    return bool(wait) and not re.search(r"atom\.|volatile" if in_team else r"(ld|st|shared)\.global", before)
 
 
 def plans(target):

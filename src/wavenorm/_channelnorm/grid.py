@@ -19,7 +19,17 @@ from wavenorm._core.layout import TensorMeta
 from wavenorm._core.planning import kernel_name, register_limit
 from wavenorm._core.schedule import Launch
 from wavenorm._core.target import Target
-from wavenorm._kernels.arguments import MERGE, SINGLE_PASS, TEAM, TWO_PASS, Axes, Regime, TensorRef, Tile
+from wavenorm._kernels.arguments import (
+    MERGE,
+    REDUCE,
+    SINGLE_PASS,
+    TEAM,
+    TWO_PASS,
+    Axes,
+    Regime,
+    TensorRef,
+    Tile,
+)
 
 
 def ref(problem: ChannelProblem, name: str, meta: TensorMeta) -> TensorRef:
@@ -123,6 +133,8 @@ class Grid:
             f"wavenorm._channelnorm.kernels.{way}",
             arguments,
             register_limit(min(tiling.registers, self.target.thread_registers(shape.threads)), self.target),
+            # These stay to the end, and if they started early would crowd onto the free compute units.
+            _early=tile.regime is not REDUCE,
         )
 
 

@@ -10,7 +10,15 @@ from wavenorm._channelnorm.grid import Grid, addressed, ref
 from wavenorm._channelnorm.norm import ChannelNorm
 from wavenorm._channelnorm.operands import COEFFICIENTS, FULL_SIZE, OPERANDS, PARAMETERS, RUNNING, STATE
 from wavenorm._channelnorm.problem import ChannelProblem, describe
-from wavenorm._channelnorm.tiles import MAX_PARTIALS, Tiling, fold, split_tiling, team_tilings, whole_tiling
+from wavenorm._channelnorm.tiles import (
+    MAX_PARTIALS,
+    Tiling,
+    fold,
+    split_tiling,
+    team_tilings,
+    team_wins,
+    whole_tiling,
+)
 from wavenorm._channelnorm.tuned import tuned
 from wavenorm._core.layout import Metas, TensorMeta, dense, only, without
 from wavenorm._core.operands import Shape, Stage, gradients, named
@@ -156,8 +164,8 @@ class _Work:
             problem = fold(problem, target)
             tiling = split_tiling(problem, target)
         teams = team_tilings(unfolded, target) if applies else []
-        default = teams[0] if teams and target.teams and not self.whole and problem is unfolded else tiling
-        tiling = tuned(default, tiling, teams, problem, target, self.whole)
+        wins = teams and target.teams and team_wins(unfolded, teams[0], self.whole, problem is not unfolded)
+        tiling = tuned(teams[0] if wins else tiling, tiling, teams, problem, target, self.whole)
         problem = unfolded if tiling.team else problem
         self.scratch: dict[str, TensorMeta] = {}
         self.grid = Grid(problem, tiling, target, self.scratch)

@@ -19,6 +19,11 @@ _SERIAL_VALUES = 2**15
 # chip doing the same. Smaller programs sum faster: 1.34x a copy against 1.68x for 32 KiB. Larger ones leave
 # fewer sets in the cache at once: 1.17x a copy against 1.41x for 256 KiB.
 _CACHED_BYTES = {128: 64 * 1024, 256: 192 * 1024, _MAX_THREADS: 1024 * 1024}
+# What a member of a team reads between exchanges. Half as much takes 1.57x a copy on an H200, and twice as
+# much 1.46x, against 1.35x.
+_MEMBER_BYTES = 32 * 1024
+# Beyond this, sets that one program takes leave the cache: on an H200, 1.91x a copy against 1.38x at 512 KiB.
+_LARGEST_WITHOUT_TEAM = 256 * 1024
 # The registers that a thread may use. Spilling a few costs less than running half as many programs.
 _REGISTERS = 128
 # A split stores twelve bytes for each row. This keeps them under 5% of what it reads.
@@ -28,8 +33,9 @@ _SHORT_WIDTH = 1024
 # A program with fewer tiles than this spends much of its time on its closing sums.
 _BRIEF_TILES = 4
 # The partial results of a channel that one merging tile holds.
-MAX_PARTIALS = 2048
-_MERGED_VALUES = 4096
+MAX_PARTIALS = 4096
+# Splits may make up no more of those than this, since a full tile is slow to merge.
+_SPLIT_PARTIALS = 2048
 _SECTOR_BYTES = 32
 
 
@@ -90,27 +96,51 @@ def _filling_tiling(problem: ChannelProblem, tiling: Tiling, across: int, target
 
 
 def team_tilings(problem: ChannelProblem, target: Target) -> list[Tiling]:
-    """Return the tilings that give each set a team which can keep it on the chip, the likeliest first."""
-    # An interleaved tile has a few values of many sets, so its team would be the whole grid.
-    counts = () if problem.interleaved else (_CHUNKS, _CHUNKS // 2)
-    return [each for chunks in counts if (each := _team_tiling(problem, chunks, target))]
+    """Return the tilings that give each set a team which can keep it in the cache, the likeliest first.
+
+    These times are an H200's. Small programs hide each other's waits: for groups of 2 MB, four waves take
+    1.35x a copy and eight 1.77x. Members that kept one tile in registers took 1.57x or more.
+    """
+    # An interleaved tile has a few values of many sets, so its team would be the whole grid. And where
+    # two launches hand on the residual's gradient, they read no more: 1.42x a copy against 1.50x.
+    if problem.interleaved or (problem.norm.activation == "relu" and "grad_post_residual" in problem.tensors):
+        return []
+    chunks = _CHUNKS // 2 if problem.backward else _CHUNKS
+    small = _team_tiling(problem, chunks, _REGISTERS // 2, target)
+    large = _team_tiling(problem, 2 * chunks, _REGISTERS, target)
+    # Members that must read more crowd the cache, unless there are half as many: 1.33x against 1.49x.
+    crowded = small is not None and problem.run > 1 and _member_bytes(problem, small) > 1.5 * _MEMBER_BYTES
+    return [each for each in ((large, small) if crowded else (small, large)) if each]
 
 
-def _team_tiling(problem: ChannelProblem, chunks: int, target: Target) -> Tiling | None:
-    shape = _shape(problem, 2 * MIN_WAVES * target.wave, chunks, 1, pow2(problem.members), target)
+def team_wins(problem: ChannelProblem, team: Tiling, whole: bool, folded: bool) -> bool:
+    """Return whether a team beats a program for each set, or folded planes, or else the split launches."""
+    if whole:
+        large = problem.members * problem.width * problem.bytes_read > _LARGEST_WITHOUT_TEAM
+        return large and 2 * _member_bytes(problem, team) >= _MEMBER_BYTES
+    return not folded or 2 * problem.run >= problem.vector
+
+
+def _team_tiling(problem: ChannelProblem, chunks: int, registers: int, target: Target) -> Tiling | None:
+    shape = _shape(problem, MIN_WAVES * target.wave, chunks, 1, pow2(problem.members), target)
     turns, tiles = ceil_div(problem.members, shape.rows), ceil_div(problem.width, shape.columns)
-    # The chip then holds two teams. One loads while the other waits, and one fits beside other work.
-    splits = min(target.compute_units, shape.threads) // turns
-    steps = ceil_div(tiles, max(splits, 1))
-    read = steps * shape.rows * shape.columns * problem.bytes_read
-    if not splits or turns * tiles == steps or read > _CACHED_BYTES[256]:
+    # Each member has a thread to watch it, and the chip holds several teams.
+    if not (most := min(target.compute_units, shape.threads) // turns):
         return None
-    # A program that holds only the input needs fewer registers, and so more of them can wait.
-    lean = steps == 1 and problem.bytes_read == problem.itemsize and problem.run > 1
-    registers = _REGISTERS // 2 if lean else _REGISTERS
-    return Tiling(
-        shape, ceil_div(tiles, steps), shape.rows, single=steps == 1, team=True, registers=registers
-    )
+    every = problem.samples.size * problem.channels // problem.members * turns * tiles
+    steps = min(_MEMBER_BYTES // _tile_bytes(problem, shape), every // (MIN_WAVES * target.compute_units))
+    splits = min(ceil_div(tiles, max(steps, 1)), most)
+    team = Tiling(shape, ceil_div(tiles, ceil_div(tiles, splits)), shape.rows, team=True, registers=registers)
+    return team if turns * team.splits > 1 and _member_bytes(problem, team) <= 4 * _MEMBER_BYTES else None
+
+
+def _tile_bytes(problem: ChannelProblem, shape: TileShape) -> int:
+    """Return the bytes of a tile that a team reads twice."""
+    return shape.rows * shape.columns * (problem.bytes_read if problem.backward else problem.itemsize)
+
+
+def _member_bytes(problem: ChannelProblem, team: Tiling) -> int:
+    return ceil_div(problem.width, team.splits * team.shape.columns) * _tile_bytes(problem, team.shape)
 
 
 def fold(problem: ChannelProblem, target: Target) -> ChannelProblem:
@@ -169,7 +199,9 @@ def split_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
 def most_splits(problem: ChannelProblem, shape: TileShape) -> int:
     """Return how many splits leave each a whole tile, and one merging tile all their results."""
-    return min(problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), MAX_PARTIALS // problem.spread)
+    return min(
+        problem.width // max(shape.columns, _MIN_SPLIT_WIDTH), max(_SPLIT_PARTIALS // problem.spread, 1)
+    )
 
 
 def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:
@@ -180,8 +212,8 @@ def apply_tiling(problem: ChannelProblem, target: Target) -> Tiling:
 
 def merge_tiling(problem: ChannelProblem, partials: int, target: Target) -> Tiling:
     """Hold each channel's partial results in one row. Blocks go up in fours, so that few are compiled."""
-    block = min(pow4(partials), MAX_PARTIALS)
-    slots = min(pow2(problem.members), _MERGED_VALUES // block)
+    block = min(pow4(partials), max(pow2(partials), _SPLIT_PARTIALS))
+    slots = min(pow2(problem.members), MAX_PARTIALS // block)
     threads = MIN_WAVES * target.wave
     # Latency sets this launch's time, so a program takes no more sets than give each thread a value.
     sets = min(pow2_below(threads / (slots * block)), pow2(problem.channels // problem.members))

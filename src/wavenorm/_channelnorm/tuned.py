@@ -37,4 +37,4 @@ def tuned(
         f"frozen={problem.norm.use_running_stats}, activation={problem.norm.activation}",
         *(f"{name}={dtype_name(problem.tensors[name].dtype)}" for name in sorted(problem.rows.strides)),
     ]
-    return target.tuner.choose(", ".join(kind), default, variants)
+    return target.tuner.choose(", ".join(kind), default, variants, {})

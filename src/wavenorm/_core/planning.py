@@ -129,7 +129,7 @@ def _room(launch: Launch, target: Target) -> dict[str, int]:
 
 def finish(target: Target, launches: Sequence[Launch], buffers: Buffers) -> Schedule:
     """Return launches that read any copies and overlap where they can, or refuse a grid that is too large."""
-    waits = [False, *(target.has_pdl and launch._early for launch in launches[1:]), False]
+    waits = [*(target.has_pdl and launch._early for launch in launches), False]
     finished = []
     for index, launch in enumerate(with_policies(launches, buffers, target)):
         if launch.grid[0] > (limit := target.max_programs(launch.num_warps)):

@@ -33,7 +33,7 @@ class Launch:
     _arguments: Mapping[str, Any] = dataclasses.field(repr=False, hash=False)
     # Further options for Triton's compiler.
     _options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, hash=False)
-    # Whether it may start before the previous launch ends.
+    # Whether it may start before the previous kernel on its stream ends, whoever launched that.
     _early: bool = dataclasses.field(default=True, repr=False)
 
     def __str__(self) -> str:

@@ -40,6 +40,8 @@ class Target:
     direct_to_lds: bool = False
     # The most that one of NVIDIA's multiprocessors holds.
     resident_warps: int = 64
+    # The memory's speed for each compute unit, as a multiple of the H100's. Less counts as 1.
+    bandwidth: float = 1.0
     # Whether the tile rules use teams. Where they do not, `wavenorm tune` still tries them.
     teams: bool = False
     # How often a member of a team polls for the others' results, before it computes them itself.
@@ -66,6 +68,8 @@ class Target:
 
 
 _KIB = 1024
+# In bytes a second.
+_H100_UNIT_RATE = 3.35e12 / 132
 _OCP_FP8, _FNUZ = ("float8_e4m3fn", "float8_e5m2"), ("float8_e4m3fnuz",)
 _DOTS = ("float16", "bfloat16", "int8")
 _CDNA_DOTS, _AMPERE_DOTS = (*_DOTS, "float32"), (*_DOTS, "tf32")
@@ -137,8 +141,11 @@ def device_target(device: torch.device) -> Target:
     listed = named_target(gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}")
     # On RDNA, HIP counts pairs of compute units unless this variable turns their pairing off.
     paired = re.match("gfx1[01]|gfx120", listed.name) and os.environ.get("GPU_ENABLE_WGP_MODE") != "0"
+    # The clock is in kHz, and memory moves on both of its edges.
+    rate = 0 if torch.version.hip else gpu.memory_clock_rate * 2e3 * gpu.memory_bus_width / 8
     return dataclasses.replace(
         listed,
+        bandwidth=max(round(rate / gpu.multi_processor_count / _H100_UNIT_RATE, 2), 1.0),
         # ROCm gives several GPUs one name, and so does every driver to the partitions of one.
         tuner=Tuner(f"{gpu.name}, {listed.name}, {gpu.multi_processor_count} compute units"),
         wave=gpu.warp_size,

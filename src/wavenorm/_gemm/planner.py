@@ -54,7 +54,9 @@ def plan_gemm(
     if math.prod(shape) == 0:
         return finish(target, [], Buffers(inputs, outputs))
 
-    tiling = tiling or tilings(gemm, shape, metas, target)[0]
+    encodings = encodings or {}
+    nibbles = _has_nibbles(encodings.get(list(inputs)[len(gemm.left.sources)]))
+    tiling = tiling or tilings(gemm, shape, metas, target, nibbles)[0]
     scratch = {}
     if tiling.split_k > 1:
         accumulator_dtype = torch.int32 if gemm.dtype == torch.int8 else torch.float32
@@ -67,7 +69,7 @@ def plan_gemm(
         for index, term in enumerate(gemm.by_term(list(inputs.items())))
     )
     left, right = (
-        tuple(_in_runs(each, (encodings or {}).get(each.pointer), tiling.block_k, target) for each in operand)
+        tuple(_in_runs(each, encodings.get(each.pointer), tiling.block_k, target) for each in operand)
         for operand in (left, right)
     )
     workspace = [Vector(name) if name in scratch else None for name in ("partials", "squares")]
@@ -158,12 +160,16 @@ def _in_runs(matrix: Matrix, encoding: str | None, block_k: int, target: Target)
     """Say how an operand's tensor is decoded, and how many values along K each of its loads serves."""
     if encoding is not None:
         matrix = matrix._replace(CODE=_code(encoding, target))
-        if encoding in ELEMENTS and ELEMENTS[encoding].bits == 4:
+        if _has_nibbles(encoding):
             return matrix._replace(RUN=2, NIBBLES=True)
     strides, units, _, sizes = matrix.second
     if sizes and strides[0] == 0 and sizes[0] < block_k and block_k % sizes[0] == 0:
         return matrix._replace(second=AxisGroup(strides[1:], units[1:], (), sizes[1:]), RUN=sizes[0])
     return matrix
+
+
+def _has_nibbles(encoding: str | None) -> bool:
+    return encoding in ELEMENTS and ELEMENTS[encoding].bits == 4
 
 
 def _code(encoding: str, target: Target) -> tuple[int, ...]:

@@ -44,12 +44,12 @@ class _Reads(NamedTuple):
     """The bytes read for each element of the left operand, of the right ones and of the output."""
 
     left: int
-    right: int
+    right: float
     epilogue: int = 0
 
     def step(self, tiling: Tiling) -> int:
         """Return the bytes of one step of a tiling's main loop."""
-        return (tiling.block_m * self.left + tiling.block_n * self.right) * tiling.block_k
+        return int((tiling.block_m * self.left + tiling.block_n * self.right) * tiling.block_k)
 
 
 # Lists of (block_m, block_n, block_k in bytes, warps, stages), by the largest M that each is for.
@@ -72,6 +72,8 @@ _WITH_PROLOGUE: _Table = {
     128: [(128, 64, 256, 4, 3), (64, 64, 256, 4, 4)],
     math.inf: [(256, 64, 128, 4, 3), (128, 64, 256, 4, 3)],
 }
+# For 4-bit weights, timed on an H200. Triton pipelines the scales only if each thread has two.
+_NIBBLES: _Table = {16: [(16, 32, 512, 2, 3)], 32: [(32, 64, 256, 2, 3)], SKINNY_M: [(64, 128, 256, 8, 3)]}
 # On other GPUs, and for unaligned operands, each further stage costs registers.
 _THROUGH_REGISTERS: _Table = {
     16: [(16, 64, 256, 4, 2), (16, 32, 256, 2, 2), (16, 64, 128, 4, 2)],
@@ -92,8 +94,13 @@ def has_right_prologue(gemm: Gemm, metas: Sequence[TensorMeta]) -> bool:
     return first.dtype.itemsize < gemm.dtype.itemsize or gemm.right.formula.computes
 
 
-def tilings(gemm: Gemm, shape: Sequence[int], metas: Sequence[TensorMeta], target: Target) -> list[Tiling]:
-    """Return tilings that fit the target. Of the timed ones, those that fill it come first."""
+def tilings(
+    gemm: Gemm, shape: Sequence[int], metas: Sequence[TensorMeta], target: Target, nibbles: bool = False
+) -> list[Tiling]:
+    """Return tilings that fit the target. Of the timed ones, those that fill it come first.
+
+    `nibbles` says that the right operand has two values in each byte.
+    """
     (batches, m, n), size = gemm.sizes(shape), gemm.dtype.itemsize
     left, right, epilogue = (
         [meta for source, meta in term if source.is_whole(meta)] for term in gemm.by_term(metas)
@@ -103,8 +110,10 @@ def tilings(gemm: Gemm, shape: Sequence[int], metas: Sequence[TensorMeta], targe
     if not all(map(_is_copyable, (*left, *right))):
         target = dataclasses.replace(target, async_copy=False)
     skinny, table = m <= SKINNY_M, _table(gemm, metas, target)
+    if nibbles and skinny and size == 2 and target.async_copy:
+        table, reads = _NIBBLES, reads._replace(right=0.5)
     # A skinny GEMM's block_k counts the weight's bytes as they are stored, down to half an operand's.
-    unit = min(size, max(reads.right // gemm.accumulators, size // 2, 1)) if skinny else size
+    unit = min(size, max(int(reads.right) // gemm.accumulators, size // 2, 1)) if skinny else size
     waves = {}
     for block_m, block_n, k_bytes, warps, stages in next(table[most] for most in table if m <= most):
         block_k = k_bytes // unit
@@ -146,7 +155,7 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, staged: _Reads, target: T
     """Shrink a tiling until its accumulators and a step's operands fit in shared memory and in registers."""
     size, operands = gemm.dtype.itemsize, (gemm.left, gemm.right)
 
-    def extra(term: Term, read: int, needed: int) -> int:
+    def extra(term: Term, read: float, needed: int) -> int:
         """An operand that is not multiplied as it was loaded takes shared memory once more."""
         return 0 if target.async_copy and read == needed and not term.formula.computes else needed
 
@@ -155,7 +164,10 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, staged: _Reads, target: T
 
     def fits(each: Tiling) -> bool:
         loaded, stored_again = reads.step(each), converted.step(each)
-        sides = zip((each.block_m, each.block_n), operands, strict=True)
+        # Nibbles stay packed until the matrix instruction takes them.
+        sides = zip(
+            (each.block_m, each.block_n // 4 if reads.right < 1 else each.block_n), operands, strict=True
+        )
         floats = sum(side * len(term.formula.results) for side, term in sides if term.formula.computes)
         if target.async_copy:
             shared, registers, per_thread = each.stages * loaded + stored_again, floats * each.block_k, 64

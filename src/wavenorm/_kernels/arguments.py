@@ -115,6 +115,8 @@ class Tile(NamedTuple):
     overhang: bool = False
     # Whether a thread of a strided tile may hold only one row.
     lone_rows: bool = False
+    # Whether the rows lie within the first row axis, as one token's heads do.
+    one_token: bool = False
     long_offsets: bool = False
     # Whether a segment is wider than the tile.
     looped: bool = False

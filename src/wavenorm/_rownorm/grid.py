@@ -19,6 +19,7 @@ from wavenorm._rownorm.kernels.arguments import Numbers, Steps
 from wavenorm._rownorm.operands import BROADCAST, MODULATION, OPERANDS, stage_of
 from wavenorm._rownorm.problem import RowProblem, is_small
 from wavenorm._rownorm.rope import stage as rope
+from wavenorm._rownorm.rope.description import TABLES
 from wavenorm._rownorm.tiles.shapes import Tiling
 
 
@@ -154,6 +155,8 @@ class Grid:
         unit = 1 if is_small(like) or not columns else UNIT
         program_units = tuple(math.gcd(stride, unit) if stride else 0 for stride in program)
         row_units = tuple(math.gcd(stride, unit) for stride in rows)
+        if self.tiling.one_token and like in (*TABLES, "positions"):
+            row_units = (0, *row_units[1:])
         column_units = tuple(math.gcd(stride, unit) for stride in columns)
         return TensorRef(
             name, program + rows, columns, program_units + row_units, column_units, Policy(BY_ROW=by_row)
@@ -175,6 +178,7 @@ class Grid:
             phases=tiling.phases,
             overhang=windowed and problem.row_count % tiling.phases != 0,
             lone_rows=backward and problem.has_lone_rows,
+            one_token=tiling.one_token,
             long_offsets=needs_long_offsets(problem.tensors.values()),
             looped=self.looped,
             segment_slots=shape.threads if tiling.team else slots,

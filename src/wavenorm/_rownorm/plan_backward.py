@@ -83,9 +83,9 @@ def _launches(
     def launch(regime: Regime, refs: Mapping[str, TensorRef]) -> list[Launch]:
         """Launch the kernel, and then sum whatever it leaves in parts."""
         first = grid.launch("backward", regime, BackwardTensors(**refs), programs, {"row_programs": programs})
-        # Programs that start early crowd onto the free compute units, and these stay to the end. A team's
-        # fill every one.
-        first = dataclasses.replace(first, _early=regime is TEAM)
+        # Programs that start early crowd onto the free compute units, and with a norm they stay to the end.
+        # A team's fill every one.
+        first = dataclasses.replace(first, _early=regime is TEAM or problem.norm.kind == "none")
         left = {name: sums[name] for name, ref in refs.items() if ref.pointer == partial(name)}
         scratch.update(
             {partial(name): floats(each.depth(programs) * each.size, input) for name, each in left.items()}

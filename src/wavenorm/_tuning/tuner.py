@@ -28,11 +28,14 @@ class Tuner:
         # The variants' names for each kind that was planned, while a search is watching.
         self.offered: dict[str, list[str]] | None = None
 
-    def choose(self, kind: str, default: _T, variants: Mapping[str, _T]) -> _T:
-        """Return the variant that was fastest, or else the default."""
+    def choose(self, kind: str, default: _T, variants: Mapping[str, _T], untried: Mapping[str, _T]) -> _T:
+        """Return the variant that was fastest, or else the default.
+
+        No search tries the `untried` ones, but one that began from an earlier release's default may have.
+        """
         if self.offered is not None:
             self.offered[kind] = list(variants)
-        return variants.get(self.choices.get(kind) or "", default)
+        return {**untried, **variants}.get(self.choices.get(kind) or "", default)
 
     def keep(self, kind: str, name: str | None, cases: list[Any]) -> None:
         """Make a choice and store it, or raise OSError."""

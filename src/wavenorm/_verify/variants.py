@@ -26,7 +26,8 @@ _FULL_SIZE = {*FULL_SIZE, *(name for name, shape in SHAPES.items() if shape is S
 _NOT_REGIME = {
     *("rows", "block", "chunks", "slots", "segment_slots", "axis", "run", "stages", "whole_chunks"),
     *("block_m", "block_n", "block_k", "n", "k", "k_steps", "pads_left", "pads_right", "dtype"),
-    *("overhang", "lone_rows", "long_offsets", "bits", "mantissa", "exponent_bias", "nan", "native"),
+    *("overhang", "lone_rows", "one_token", "long_offsets"),
+    *("bits", "mantissa", "exponent_bias", "nan", "native"),
 }
 # These change the arithmetic, and not the loops around it.
 _OPTIONS = (*Steps._fields, *Encoding._fields, "prefetch", "members", "precision")
@@ -111,6 +112,7 @@ def _of_norm(launch: Launch, buffers: Buffers) -> Traits:
         steps = launch._arguments["STEPS"]
         heads = Heads(**only(steps._asdict(), *Heads._fields))
         addressing = _addressing(refs, heads, steps)
+        addressing += tuple(f"{step} of one token" for step in addressing if tile.one_token)
         options += addressing
         row_unit, column_unit = space.rows.UNIT, math.gcd(column_unit, heads.run)
 

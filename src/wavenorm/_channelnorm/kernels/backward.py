@@ -40,7 +40,7 @@ from wavenorm._kernels.arguments import TensorRef, profile_name
 from wavenorm._kernels.elementwise import activate_backward
 from wavenorm._kernels.pdl import wait_for_previous
 from wavenorm._kernels.team import exchange, join, shared
-from wavenorm._kernels.tiling import block_of, chunk_sum, rounded, zero_tile
+from wavenorm._kernels.tiling import block_of, chunk_sum, rounded
 
 
 class Coefficients(NamedTuple):
@@ -264,34 +264,6 @@ def _apply(
 
 
 @triton.jit
-def _reduce_held(
-    tensors: BackwardTensors,
-    rows: Rows,
-    columns: tl.tuple,
-    line: Coefficients,
-    STEPS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    """Return the terms of a program's only tile, which stay in registers, and their two sums."""
-    terms = _recompute(tensors, rows, columns, line, STEPS, "")
-    return terms, _row_sums(_reduce_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
-
-
-@triton.jit
-def _apply_held(
-    tensors: BackwardTensors,
-    program: Program,
-    rows: Rows,
-    columns: tl.tuple,
-    terms: tl.tuple,
-    line: Coefficients,
-    means: tl.tuple,
-    TILE: tl.constexpr,
-) -> None:
-    _store_input_bias(tensors, program, rows, _write(tensors, rows, columns, terms, line, means, ""), TILE)
-
-
-@triton.jit
 def _run_in_team(
     tensors: BackwardTensors,
     space: ChannelSpace,
@@ -303,25 +275,16 @@ def _run_in_team(
     PDL: tl.constexpr,
 ) -> None:
     """Run all three steps. A member that helps another stores what that one will, to the bit."""
-    terms = zero_tile(TILE), zero_tile(TILE)
     state = join(team.splits * STEPS.turns, 0, patience, TILE)
     while state.member >= 0:
         program, rows = locate_member(space, team, state.member, STEPS, TILE)
-        if TILE.looped:
-            sums = _reduce(tensors, space, program, rows, STEPS, TILE)
-        else:
-            columns = columns_of(space, program, 0, TILE)
-            terms, sums = _reduce_held(tensors, rows, columns, _coefficients(tensors, rows), STEPS, TILE)
+        sums = _reduce(tensors, space, program, rows, STEPS, TILE)
         scaled = _merge_channels(tensors, rows, program.split, sums)
         state = exchange(state, tensors.slots, [tl.sum(rounded(each)) for each in scaled], TILE, PDL)
 
     means = [tl.sum(each) / (count * STEPS.members) for each in shared(state)]
     program, rows = locate_member(space, team, state.own, STEPS, TILE)
-    if TILE.looped:
-        _apply_rows(tensors, space, program, rows, means, STEPS, TILE)
-    else:
-        columns = columns_of(space, program, 0, TILE)
-        _apply_held(tensors, program, rows, columns, terms, _coefficients(tensors, rows), means, TILE)
+    _apply_rows(tensors, space, program, rows, means, STEPS, TILE)
 
 
 @triton.jit(do_not_specialize=["samples", "splits"], repr=profile_name)
@@ -346,9 +309,11 @@ def channel_backward(
     if TILE.regime.name == "single_pass":
         columns = columns_of(space, program, 0, TILE)
         line = _coefficients(tensors, rows)
-        terms, sums = _reduce_held(tensors, rows, columns, line, STEPS, TILE)
+        terms = _recompute(tensors, rows, columns, line, STEPS, "")
+        sums = _row_sums(_reduce_tile(tensors, rows, columns, terms, line, STEPS), line.rstd, TILE)
         means = _set_means(_merge_channels(tensors, rows, 0, sums), count, STEPS, TILE)
-        _apply_held(tensors, program, rows, columns, terms, line, means, TILE)
+        total = _write(tensors, rows, columns, terms, line, means, "")
+        _store_input_bias(tensors, program, rows, total, TILE)
     elif tensors.slots is not None:
         _run_in_team(tensors, space, program, count, patience, STEPS, TILE, PDL)
     elif TILE.regime.merges:

@@ -5,8 +5,8 @@
     apply:   activate((input + input_bias - mean) * rstd * scale + shift + post_residual)
 
 If a program can take whole sets, one launch does all three, in a single pass if a tile holds them and
-else in two. So it does if a team of programs can take each set. Otherwise each step is a launch, and the
-splits spread every set over the chip. Applying walks backwards, into what is still cached.
+else in two. So it does, in two, if a team of programs can take each set. Otherwise each step is a launch, and
+the splits spread every set over the chip. Applying walks backwards, into what is still cached.
 """
 
 import triton
@@ -41,7 +41,6 @@ from wavenorm._kernels.moments import (
 )
 from wavenorm._kernels.pdl import wait_for_previous
 from wavenorm._kernels.team import exchange, join, shared
-from wavenorm._kernels.tiling import zero_tile
 
 
 @triton.jit
@@ -266,26 +265,19 @@ def _reduce_in_team(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tuple:
-    """Return this member's index, its tile if it has only one, and the moments of its set."""
-    values = zero_tile(TILE)
+    """Return this member's index, and the moments of its set."""
     state = join(team.splits * STEPS.turns, 0, patience, TILE)
     while state.member >= 0:
         program, rows = locate_member(space, team, state.member, STEPS, TILE)
-        count = _count_columns(space, program.split, team.splits, TILE)
-        if TILE.looped:
-            _, own = _reduce(tensors, space, program, rows, TILE)
-        else:
-            columns = columns_of(space, program, 0, TILE)
-            values = _read(tensors, rows, columns, "")
-            own = tile_moments(values, columns, count, True, TILE)
+        count, own = _reduce(tensors, space, program, rows, TILE)
         own = Moments(own.mean + load_statistic(tensors.input_bias, rows.channels), own.squares)
-        counts = tl.where(rows.full.mask, count, 0.0)
+        counts = tl.where(rows.full.mask, tl.cast(count, tl.float32), 0.0)
         state = exchange(state, tensors.slots, merge_columns(own, counts, tl.sum(counts), None), TILE, PDL)
 
     member = tl.arange(0, TILE.segment_slots)
     channels = tl.maximum(tl.minimum(STEPS.members - member // team.splits * STEPS.slots, STEPS.slots), 0)
     sizes = channels * _count_columns(space, member % team.splits, team.splits, TILE)
-    return state.own, values, merge_columns(Moments(*shared(state)), sizes, size, None)
+    return state.own, merge_columns(Moments(*shared(state)), sizes, size, None)
 
 
 @triton.jit(do_not_specialize=["samples", "splits"], repr=profile_name)
@@ -318,15 +310,11 @@ def channel_forward(
         rstd = _store_statistics(tensors, rows, moments, size, samples, eps, momentum)
         _write(tensors, rows, columns, values, _line(tensors, rows, moments.mean, rstd), STEPS, "")
     elif tensors.slots is not None:
-        member, values, moments = _reduce_in_team(tensors, space, program, size, patience, STEPS, TILE, PDL)
+        member, moments = _reduce_in_team(tensors, space, program, size, patience, STEPS, TILE, PDL)
         program, rows = locate_member(space, program, member, STEPS, TILE)
         leader = Rows(rows.full, rows.channels, rows.sets, rows.first & (member == 0))
         rstd = _store_statistics(tensors, leader, moments, size, samples, eps, momentum)
-        line = _line(tensors, rows, moments.mean, rstd)
-        if TILE.looped:
-            _apply_rows(tensors, space, program, rows, line, STEPS, TILE)
-        else:
-            _write(tensors, rows, columns_of(space, program, 0, TILE), values, line, STEPS, "")
+        _apply_rows(tensors, space, program, rows, _line(tensors, rows, moments.mean, rstd), STEPS, TILE)
     elif TILE.regime.merges:
         if tensors.total is not None:
             count = _count_partials(tensors, space, rows, TILE)

@@ -69,7 +69,13 @@ WORKLOADS = {
         blocks=("BertLayer",),
         autocasts=True,
     ),
-    "qwen3-train": Workload("Qwen3-0.6B's layers, training on 8 x 2,048", "transformers", qwen, (8, 2048)),
+    "qwen3-train": Workload(
+        "Qwen3-0.6B's layers, training on 8 x 2,048",
+        "transformers",
+        qwen,
+        (8, 2048),
+        blocks=("Qwen3DecoderLayer",),
+    ),
     "qwen3-token": Workload("the same, on one token", "transformers", qwen, (1, 1), False),
     "qwen3-8b-train": Workload(
         "4 layers of Qwen3 8B, training on 4 x 2,048",

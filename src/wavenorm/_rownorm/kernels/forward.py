@@ -4,7 +4,7 @@ A program takes one tile of rows, in one of these regimes:
 
     single_pass:         the tile holds whole rows, which are read once
     two_pass:            it loops over its rows to reduce them, then walks back through the cache
-    team:                rows are split into segments, whose programs exchange moments and so read once
+    team:                rows are split into segments, whose programs exchange moments and so read memory once
     reduce, amax, apply: rows are split into segments, and each step is a launch
 
 Only a scale that covers the row or the tensor needs the amax launch, and with no norm nothing reduces.
@@ -102,10 +102,12 @@ def _read(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
     EVICT: tl.constexpr,
+    STORES: tl.constexpr = True,
 ) -> tl.tuple:
     """Return the values to normalize, and store them if they are a residual sum."""
     values = [load_sum(tensors, numbers, program, rows, span, STEPS, TILE, EVICT) for span in columns]
-    _store_sum(tensors, rows, columns, values)
+    if STORES:
+        _store_sum(tensors, rows, columns, values)
     return _gate_first(tensors, rows, columns, values, STEPS, EVICT)
 
 
@@ -120,7 +122,7 @@ def _read_again(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """Return what `_read` did. A stored sum is one read, and right even if it overwrote the residual."""
-    if tensors.sum is not None:
+    if tensors.sum is not None and tensors.slots is None:
         values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
         values = _gate_first(tensors, rows, columns, values, STEPS, "evict_first")
     else:
@@ -144,7 +146,9 @@ def _reduce_loop(
     own = start_loop(STEPS.centred, TILE)
     for done in range(0, count, TILE.chunks * TILE.block):
         columns = columns_of(space, program, start + done, STEPS, TILE)
-        values = _read(tensors, numbers, program, rows, columns, STEPS, TILE, "evict_last")
+        values = _read(
+            tensors, numbers, program, rows, columns, STEPS, TILE, "evict_last", tensors.slots is None
+        )
         own = include_tile(own, done // TILE.block, values, STEPS.centred, TILE)
     return finish_loop(own, count // TILE.block, STEPS.centred, TILE)
 
@@ -153,6 +157,14 @@ def _reduce_loop(
 def _count_columns(space: Space, segment: tl.tensor) -> tl.tensor:
     remaining = space.width - segment.to(tl.int64) * space.segment_width
     return tl.maximum(tl.minimum(remaining, space.segment_width), 0).to(tl.float32)
+
+
+@triton.jit
+def _split_segment(space: Space, start: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Return a segment's columns, and how many lie before its last tile, which stays in registers."""
+    COLUMNS: tl.constexpr = TILE.chunks * TILE.block
+    count = tl.minimum(space.width - start, space.segment_width)
+    return count, (count - 1) // COLUMNS * COLUMNS if TILE.looped else 0
 
 
 @triton.jit
@@ -173,11 +185,16 @@ def _read_in_team(
     values = zero_tile(TILE)
     state = join(space.programs.sizes[0], 0, patience, TILE)
     while state.member >= 0:
-        segment = widen(state.member, TILE)
-        spans = columns_of(space, program, segment * space.segment_width, STEPS, TILE)
+        start = widen(state.member, TILE) * space.segment_width
+        count, looped = _split_segment(space, start, TILE)
+        if TILE.looped:
+            before = _reduce_loop(tensors, numbers, space, program, rows, start, looped, STEPS, TILE)
+        spans = columns_of(space, program, start + looped, STEPS, TILE)
         sums = [load_sum(tensors, numbers, program, rows, span, STEPS, TILE, "") for span in spans]
         values = _gate_first(tensors, rows, spans, sums, STEPS, "")
-        own = tile_moments(values, spans, _count_columns(space, segment), STEPS.centred, TILE)
+        own = tile_moments(values, spans, count - looped, STEPS.centred, TILE)
+        if TILE.looped:
+            own = merge_two(before, looped, own, count - looped, STEPS.centred)
         pair = tl.sum(own.mean) if STEPS.centred else 0.0, tl.sum(own.squares)
         state = exchange(state, tensors.slots, pair, TILE, PDL)
     # The sum may overwrite what another member would read, so it waits for the exchange.
@@ -324,11 +341,8 @@ def row_forward(
     program = locate(space, not TILE.regime.reduces, TILE)
     rows = row_span(space, row_count, program, program[len(program) - 1], TILE)
     start = program[0] * space.segment_width
-    count = tl.minimum(space.width - start, space.segment_width)
-
-    # The segment's last tile stays in registers. Any others lie in the `looped` columns before it.
-    looped = (count - 1) // COLUMNS * COLUMNS if TILE.looped else 0
-    if TILE.regime.reduces and TILE.looped:
+    count, looped = _split_segment(space, start, TILE)
+    if TILE.regime.reduces and TILE.looped and not TEAM:
         before = _reduce_loop(tensors, numbers, space, program, rows, start, looped, STEPS, TILE)
     columns = columns_of(space, program, start + looped, STEPS, TILE)
     if TEAM:
@@ -360,7 +374,7 @@ def row_forward(
         store_statistic(tensors.rstd, rows, rstd, rows.mask & (start == 0))
         if TILE.looped:
             # Another thread may have stored the part of the sum that this one reads.
-            if tensors.sum is not None:
+            if tensors.sum is not None and not TEAM:
                 tl.debug_barrier()
             for done in range(COLUMNS, looped + COLUMNS, COLUMNS):
                 first = start + looped - done

@@ -103,10 +103,11 @@ def _recompute_chunks(
     TILE: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
+    # Triton lays a value out like the last load behind it, which must not be a table of one row.
+    angles = load_angles(tensors, numbers, rows, columns, TILE)
     values = [
         _load(tensors, numbers, program, rows, span, statistics, STEPS, TILE, EVICT) for span in columns
     ]
-    angles = load_angles(tensors, numbers, rows, columns, TILE)
     ys: tl.tuple = ()
     for chunk in tl.static_range(len(columns)):
         folded = parameters[chunk]

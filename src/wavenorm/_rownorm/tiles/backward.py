@@ -1,8 +1,10 @@
 """The backward pass's tile, pipeline depth and programs for each compute unit."""
 
+import math
 from typing import NamedTuple
 
-from wavenorm._core.integers import ceil_div, pow2, pow2_below
+from wavenorm._core.integers import ceil_div, pow2_below
+from wavenorm._core.layout import only
 from wavenorm._core.operands import Shape
 from wavenorm._core.planning import TileShape
 from wavenorm._core.target import MIN_WAVES, THREAD_REGISTERS, Target
@@ -12,10 +14,12 @@ from wavenorm._rownorm.tiles.shapes import (
     Tiling,
     fits_a_team,
     in_pairs,
+    member_shape,
     pointwise_shape,
     row_shape,
     segment_shape,
     strided_shape,
+    wide_strided_shape,
 )
 
 _NARROW_WIDTH = 256
@@ -26,9 +30,12 @@ _BYTES_IN_FLIGHT = 41 * 1024
 # One program cannot turn smaller tiles around fast enough: 1.20x a copy against 1.08x for two, at 6 KiB.
 _MIN_SOLE_TILE_BYTES = 8 * 1024
 
-# What the programs on a compute unit must move for each row, if teams are to gain. It is not measured: a
-# row's load and exchange should take about 3 µs, in which two reads get through 40 KiB.
-_MIN_TEAM_BYTES = 48 * 1024
+# A team waits for its exchange at every row. It gains on two reads only if the programs on a compute unit
+# move this much in that time, and with no more members than this. On an H200, RMSNorm takes 1.47x a copy
+# against 1.73x with 22 members, and 1.63x against 1.71x with 43. LayerNorm's smaller tiles gain nothing.
+_MIN_TEAM_BYTES = 64 * 1024
+_MOST_MEMBERS = 48
+_TEAM_PROGRAMS = 4
 
 # Windows need rows for each phase, and rows so wide that most of their stores are whole vectors.
 _MIN_WINDOW_ROWS = 256
@@ -65,6 +72,10 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
 
     whole = [in_pairs(shape, problem) for shape in _whole_shapes(problem, windowed, target)]
     shape = next((shape for shape in whole if fits(shape)), None)
+    wider = wide_strided_shape(problem, target) if pipelined else None
+    shape = wider if wider is not None and 2 * wider.rows * wider.columns * buffered <= room else shape
+    one_token = _one_token(shape, problem, target) if pipelined and shape is not None else None
+    shape = one_token or shape
     # Reading a tile twice frees most of two registers: 1.18x a copy against 1.84x for LayerNorm at 16,384.
     thrifty = load._replace(per_value=max(load.per_value - 1.5, 1))
     plain = streaming and not problem.strided and "input_scale" not in problem.tensors
@@ -76,15 +87,18 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
         shape = next((piece for piece in pieces if fits(piece)), pieces[-1])
 
     tile_bytes = shape.rows * min(shape.columns, problem.width) * problem.bytes_read
+    in_flight = _BYTES_IN_FLIGHT * target.bandwidth
     if streaming:
-        large = tile_bytes >= _MIN_SOLE_TILE_BYTES and shape.threads >= MIN_WAVES * target.wave
+        large = (
+            tile_bytes >= _MIN_SOLE_TILE_BYTES * target.bandwidth and shape.threads >= MIN_WAVES * target.wave
+        )
         programs = 1 if large and not (problem.strided and shape.columns < problem.width) else 2
     else:
         programs = load.programs(shape, target)
         if light:
             # A gate needs no more programs than keep the memory busy: 1.06x a copy against 1.11x at 4,096.
-            programs = min(programs, pow2(ceil_div(_BYTES_IN_FLIGHT, 2 * tile_bytes)))
-    ahead = min(max(round(_BYTES_IN_FLIGHT / (programs * tile_bytes)), 2), 5) if pipelined else 0
+            programs = min(programs, max(int(in_flight / (2 * tile_bytes)), 1))
+    ahead = min(max(round(in_flight / (programs * tile_bytes)), 2), 5) if pipelined else 0
     if windowed and problem.width <= _NARROW_WIDTH:
         # Narrow windows overlap so much that they need no more: 1.19x a copy against 1.44x at width 127.
         ahead = min(ahead, 2)
@@ -95,25 +109,47 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     programs = max(1, min(programs, room // max(ahead * buffer_bytes, 1)))
     phases = problem.vector if windowed else 1
     return Tiling(
-        shape, shape.columns, reread=reread, stages=ahead + 1, phases=phases, programs_per_unit=programs
+        shape,
+        shape.columns,
+        reread=reread,
+        stages=ahead + 1,
+        phases=phases,
+        programs_per_unit=programs,
+        one_token=one_token is not None,
     )
+
+
+def _one_token(shape: TileShape, problem: RowProblem, target: Target) -> TileShape | None:
+    """Cut a shape's rows down until they are always heads of one token, if RoPE's tables are float32.
+
+    A pipeline would otherwise copy those to shared memory once for each head, at twice a copy's time.
+    """
+    tables, heads = only(problem.tensors, "cos", "sin", "positions"), problem.rows[0]
+    aligned = problem.narrowest_run == problem.vector and not problem.strided
+    if not aligned or problem.table_bytes < 8 or any(heads.strides[name] for name in tables):
+        return None
+    rows = math.gcd(shape.rows, heads.size)
+    threads = shape.threads * rows // shape.rows
+    return shape._replace(rows=rows, threads=threads) if rows > 1 and threads >= target.wave else None
 
 
 def backward_teams(problem: RowProblem, tiling: Tiling, target: Target) -> list[Tiling]:
     """Return the tilings that give a team each row that `tiling` would read twice, the likeliest first."""
-    if not problem.needs_row_sums or tiling.shape.columns >= problem.width or tiling.phases > 1:
+    aligned = problem.narrowest_run == problem.vector
+    if not (aligned and problem.needs_row_sums) or tiling.shape.columns >= problem.width:
         return []
     load = _register_load(problem, windowed=False)
-    if "gate" in problem.tensors or problem.norm.dropout_p or problem.narrowest_run < problem.vector:
+    if "gate" in problem.tensors or problem.norm.dropout_p:
         load = load._replace(per_value=load.per_value + 1)
     moved = sum(problem.tensors[name].dtype.itemsize for name in problem.full_size)
-    # Nothing is loaded ahead, so a compute unit needs a second program to load while the first waits.
+    shapes = dict.fromkeys(in_pairs(member_shape(problem, chunks, target), problem) for chunks in (4, 3, 2))
+    prefetch = target.backend == "cuda"
     return [
-        Tiling(shape, shape.columns, prefetch=target.backend == "cuda", programs_per_unit=2, team=True)
-        for shape in dict.fromkeys(in_pairs(segment_shape(problem, n, target), problem) for n in (4, 3, 2, 1))
-        if load.programs(shape, target) >= 2
-        and 2 * shape.columns * moved >= _MIN_TEAM_BYTES
-        and fits_a_team(shape, problem, target)
+        Tiling(shape, shape.columns, prefetch=prefetch, programs_per_unit=_TEAM_PROGRAMS, team=True)
+        for shape in shapes
+        if load.programs(shape, target) >= _TEAM_PROGRAMS
+        and _TEAM_PROGRAMS * shape.columns * moved >= _MIN_TEAM_BYTES
+        and fits_a_team(ceil_div(problem.width, shape.columns), _MOST_MEMBERS, problem, target)
     ]
 
 

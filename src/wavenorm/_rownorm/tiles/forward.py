@@ -11,10 +11,12 @@ from wavenorm._rownorm.tiles.shapes import (
     Tiling,
     fits_a_team,
     in_pairs,
+    member_shape,
     pointwise_shape,
     row_shape,
     segment_shape,
     strided_shape,
+    wide_strided_shape,
 )
 
 # The widest rows that one program loops over. A wider one no longer finds its second read in the
@@ -35,6 +37,8 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
         return _in_whole_groups(tiling, problem, norm.format.group_size or 1) if norm.format else tiling
     if width > (_LOOPED_STRIDED_WIDTH if problem.strided else _LOOPED_WIDTH):
         tiling = _split_tiling(problem, target)
+    elif (wider := wide_strided_shape(problem, target)) is not None:
+        tiling = Tiling(wider, width)
     elif problem.strided:
         shape = in_pairs(_strided_forward_shape(problem, target), problem)
         tiling = Tiling(shape, width, prefetch=shape.threads <= 256)
@@ -61,13 +65,18 @@ def forward_teams(problem: RowProblem, target: Target) -> list[Tiling]:
     needs_amax = problem.needs_row_amax or (format is not None and format.scale_layout == "tensor")
     if problem.norm.kind == "none" or problem.width <= _WIDEST_WITHOUT_TEAM or needs_amax:
         return []
-    aligned, group = problem.narrowest_run == problem.vector, format.group_size or 1 if format else 1
+    shape = member_shape(problem, 4, target)
+    if format is not None and shape.block < (format.group_size or 1):
+        return []
     # A plain norm needs fewer registers, and so more of its programs can wait.
-    lean = aligned and not format and all(each.name in ("weight", "bias") for each in problem.operands)
+    lean = problem.narrowest_run == problem.vector and not format
+    lean &= all(each.name in ("weight", "bias", "residual") for each in problem.operands)
+    # A member reads 32 KiB between exchanges, or more if the team would be too large.
+    counts = (2, 4, 8) if "residual" in problem.tensors or problem.norm.gate_first else (4, 8)
     return [
-        Tiling(shape, shape.columns, prefetch=aligned, programs_per_unit=4 if lean else 2, team=True)
-        for shape in (segment_shape(problem, chunks, target) for chunks in (4, 2))
-        if fits_a_team(shape, problem, target) and shape.block >= group
+        Tiling(shape, width, programs_per_unit=8 if lean else 4, team=True)
+        for width in (count * shape.columns for count in counts)
+        if fits_a_team(ceil_div(problem.width, width), shape.threads, problem, target)
     ]
 
 

@@ -21,12 +21,18 @@ class Tiling:
     programs_per_unit: int = 1
     # Whether the programs of a row's segments form a team.
     team: bool = False
+    one_token: bool = False
 
 
-def fits_a_team(shape: TileShape, problem: RowProblem, target: Target) -> bool:
-    """Return whether a row needs several such tiles, and the chip holds two teams with one for each."""
-    members = ceil_div(problem.width, shape.columns)
-    return shape.rows == 1 and 1 < members <= min(target.compute_units, shape.threads)
+def member_shape(problem: RowProblem, chunks: int, target: Target) -> TileShape:
+    """Hold a piece of one row, for a member of a team. Small programs hide each other's waits."""
+    threads = MIN_WAVES * target.wave
+    return TileShape(1, threads * problem.vector, chunks, threads)
+
+
+def fits_a_team(members: int, most: int, problem: RowProblem, target: Target) -> bool:
+    """Return whether the chip holds several teams of that size, with a thread to watch each member."""
+    return not problem.strided and 1 < members <= min(most, target.compute_units, MIN_WAVES * target.wave)
 
 
 def row_shape(width: int, vector: int, max_chunks: int, min_threads: int, max_threads: int) -> TileShape:
@@ -54,12 +60,31 @@ def strided_shape(width: int, vector: int, rows: int, max_chunks: int, target: T
     return TileShape(threads * vector // block, block, ceil_div(width, block), threads)
 
 
+def wide_strided_shape(problem: RowProblem, target: Target) -> TileShape | None:
+    """Hold whole strided rows, 128 bytes across, if a thread has the registers for so many of its own.
+
+    On an H200, RMSNorm over 384 channels then takes 1.17x and 1.31x a copy, against 1.28x and 1.45x.
+    """
+    plain = problem.norm.kind == "rms" and not problem.norm.activation and target.backend == "cuda"
+    plain &= all(each.name == "weight" for each in problem.operands)
+    uniform = all(problem.tensors[name].dtype.itemsize == problem.itemsize for name in problem.full_size)
+    aligned = problem.narrowest_run == problem.vector and not problem.has_lone_rows
+    if not (problem.strided and plain and uniform and aligned and 192 <= problem.width <= 384):
+        return None
+    return TileShape(8 * problem.vector, 32, ceil_div(problem.width, 32), 256)
+
+
 def pointwise_shape(problem: RowProblem, target: Target) -> TileShape:
     """Hold a small tile, for an op that sums nothing. Many short programs keep the memory busiest."""
     if problem.strided:
         return in_pairs(segment_shape(problem, 2, target), problem)
-    # Quantizing does more for each row, which a thread with more values spreads further.
-    threads, chunks = MIN_WAVES * target.wave, 4 if problem.norm.format else 2
+    threads, chunks = MIN_WAVES * target.wave, 2
+    if target.backend == "hip":
+        # Quantizing does more for each row, which a thread with more values spreads further.
+        chunks = 4 if problem.norm.format else 2
+    elif problem.norm.rope is None:
+        # On an H200, a GLU with fp8 groups takes 0.98x a copy with one chunk, and 1.14x with four.
+        threads, chunks = 2 * threads, 1
     width = min(problem.width, threads * problem.vector * chunks)
     return in_pairs(row_shape(width, problem.vector, chunks, threads, threads), problem)
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from wavenorm._core.integers import pow2
-from wavenorm._core.layout import dtype_name
+from wavenorm._core.layout import dtype_name, only
 from wavenorm._core.target import MAX_BLOCK_THREADS, Target
 from wavenorm._rownorm.operands import STATISTICS
 from wavenorm._rownorm.problem import RowProblem
@@ -21,13 +21,11 @@ def tuned(
     rows, _, _, threads = shape = tiling.shape
     shapes = shape.thread_variants(target.wave, MAX_BLOCK_THREADS)
     variants = {name: dataclasses.replace(tiling, shape=each) for name, each in shapes.items()}
+    pipelines = _pipelines(tiling) if backward else {}
     if backward:
-        for count in filter(None, (2 * tiling.programs_per_unit, tiling.programs_per_unit // 2)):
-            variants[f"programs={count}"] = dataclasses.replace(tiling, programs_per_unit=count)
-        if not tiling.reread:
-            variants[f"stages={tiling.stages + 1}"] = dataclasses.replace(tiling, stages=tiling.stages + 1)
-        if tiling.stages > 2:
-            variants[f"stages={tiling.stages - 1}"] = dataclasses.replace(tiling, stages=tiling.stages - 1)
+        programs, stages = tiling.programs_per_unit, tiling.stages
+        near = [f"programs={count}" for count in (2 * programs, programs // 2)]
+        variants |= only(pipelines, *near, *(f"stages={count}" for count in (stages + 1, stages - 1)))
     elif shape.columns >= problem.width:
         variants[f"prefetch={not tiling.prefetch}"] = dataclasses.replace(
             tiling, prefetch=not tiling.prefetch
@@ -37,7 +35,7 @@ def tuned(
                 tiling, shape=shape._replace(rows=2 * rows, threads=2 * threads)
             )
     if teams:
-        variants |= {"no team": tiling, **{each.shape.team_name: each for each in teams}}
+        variants |= {"no team": tiling, **{_team_name(each): each for each in teams}}
 
     tensors = {name: meta for name, meta in problem.tensors.items() if name not in STATISTICS}
     kind = [
@@ -48,4 +46,15 @@ def tuned(
         f"activation={problem.norm.activation}",
         *(f"{name}={dtype_name(tensors[name].dtype)}" for name in sorted(tensors)),
     ]
-    return target.tuner.choose(", ".join(kind), default, variants)
+    return target.tuner.choose(", ".join(kind), default, variants, pipelines)
+
+
+def _team_name(team: Tiling) -> str:
+    return f"{team.shape.team_name}, tiles={team.segment_width // team.shape.columns}"
+
+
+def _pipelines(tiling: Tiling) -> dict[str, Tiling]:
+    """Return a backward tiling with each count of programs, and with each depth."""
+    found = {f"programs={n}": dataclasses.replace(tiling, programs_per_unit=n) for n in range(1, 17)}
+    depths = range(2, tiling.stages + 1 if tiling.reread else 8)
+    return found | {f"stages={n}": dataclasses.replace(tiling, stages=n) for n in depths}

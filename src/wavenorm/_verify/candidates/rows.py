@@ -123,10 +123,25 @@ def addressing() -> Iterator[Pass]:
         for input in views((2, 2, width), 2, dtype):
             steps = _addressing_steps(input, 2, head=10)[2:4]
             yield from (each for step in steps for each in _norm_passes(input, _affine(input) | step))
+    yield from _heads_of_one_token()
     # Windows, and a scale with one element.
     for dtype, scale in itertools.product(DTYPES, ((), (2, 129, 121))):
         input = meta(2, 129, 121, dtype=dtype)
         yield from _norm_passes(input, _affine(input) | {"input_scale": meta(*scale, dtype=dtype)})
+
+
+def _heads_of_one_token() -> Iterator[Pass]:
+    """Yield rotations by float32 tables that all heads share."""
+    for dtype, heads, width in itertools.product(DTYPES, (4, 24), (32, 96, 128)):
+        input = meta(2, 5, heads, width, dtype=dtype)
+        full, compact = (meta(5, 1, size, dtype=torch.float32, grad=False) for size in (width, width // 4))
+        indexed: Arguments = {
+            "rotary_dim": width // 2,
+            "positions": meta(2, 5, dtype=torch.int64, grad=False),
+        }
+        for (table, options), pairs in itertools.product(((full, {}), (compact, indexed)), (False, True)):
+            rope = Rope(table, table, interleaved=pairs, **options)
+            yield from _norm_passes(input, _affine(input, 3) | {"rope": rope})
 
 
 def _glus(input: Tensor, activations: Iterable[str]) -> Iterator[Pass]:
@@ -143,7 +158,8 @@ def _rms_options(absent: Sequence[str], input: Tensor) -> list[Arguments]:
 
 def _modulated(input: Tensor) -> list[Arguments]:
     modulation = meta(input.shape[0], 1, input.shape[2], dtype=input.dtype)
-    return [_affine(input) | {"mod_scale": modulation, "mod_shift": modulation}]
+    plain = _affine(input) | {"mod_scale": modulation, "mod_shift": modulation}
+    return [plain, {"kind": "rms", "bias": None, "residual": like(input)}]
 
 
 def row_norms() -> Iterator[Pass]:
@@ -159,7 +175,7 @@ def row_norms() -> Iterator[Pass]:
         sweep(shapes, 2, _row_options),
         # With fewer parameters, wider rows fit a tile.
         *(sweep(widest, 2, partial(_rms_options, absent)) for absent in (affine[:1], affine[1:], affine)),
-        sweep([(3, 3, width) for width in sizes(12000)], 2, _modulated),
+        sweep([(3, 3, width) for width in (*sizes(12000), 15064)], 2, _modulated),
         sweep(strided, 2, partial(_row_options, dim=1)),
     )
     for input, given in calls:
@@ -186,7 +202,7 @@ def quantizing() -> Iterator[Pass]:
         stored = {"keep_output": True, "smooth_scale": plain["weight"]}
         return [plain | {"quant": int8}, stored, *fused, *({"quant": each} for each in formats)]
 
-    shapes = [(3, 3, width) for width in (*sizes(200, 3072, 41000, 49152, 70016), 2**18 + 8)]
+    shapes = [(3, 3, width) for width in (*sizes(200, 3072, 41000, 49152, 70016), 2**17, 2**18 + 8)]
     for input, given in sweep(shapes, 2, options):
         function, others = getattr(rows, f"{given.get('kind', 'layer')}_norm_quant"), without(given, "kind")
         yield from passes(function, input, **others)
