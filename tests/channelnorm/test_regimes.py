@@ -174,3 +174,11 @@ def test_a_special_value_spoils_only_its_own_set(kind, shape, last, value):
     expected = torch.zeros_like(input, dtype=torch.bool)
     expected[1, : shape[1] // 2] = True
     assert torch.equal(wn.group_norm(input, 2).isnan(), expected)
+
+
+def test_a_lone_image_stays_channels_last_whatever_its_batch_stride():
+    # As attention over its pixels leaves it.
+    input = image((1, 8, 3, 4), last=True).detach().as_strided((1, 8, 3, 4), (8, 1, 32, 8))
+    output = wn.group_norm(input, 2)
+    assert output.stride() == (96, 1, 32, 8)
+    torch.testing.assert_close(output, torch.group_norm(input, 2))

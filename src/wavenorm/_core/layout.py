@@ -154,7 +154,11 @@ def dense(
 
 def dense_like(like: TensorMeta, dtype: torch.dtype, memory_format: torch.memory_format) -> TensorMeta:
     """Describe a new tensor of another's shape."""
-    return dense(like.shape, dtype, like.device, memory_order(like, memory_format))
+    order = memory_order(like, memory_format)
+    if len(order) > 3 and order[-1] == 1 and holds(like.shape[0] == 1):
+        # A convolution takes an image for channels-last only if even a batch of one has the longest stride.
+        order = [0, *(axis for axis in order if axis != 0)]
+    return dense(like.shape, dtype, like.device, order)
 
 
 def stored_like(

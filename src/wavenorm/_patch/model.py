@@ -9,13 +9,12 @@ from wavenorm._modules.fused import FusedModule
 from wavenorm._modules.wrappers import set_class
 from wavenorm._patch.blocks.calls import start_block
 from wavenorm._patch.blocks.find import find_blocks
+from wavenorm._patch.builtin import TORCH_NORMS
 from wavenorm._patch.bytecode import Scan
 from wavenorm._patch.example_inputs import example_calls
 from wavenorm._patch.guarded_trace import GuardedTrace
 from wavenorm._patch.replaced import is_torchs_sync, original_class, subclass
 from wavenorm._patch.report import PatchReport
-
-_TORCH_NORMS = tuple(f"torch.nn.modules.{name}" for name in ("normalization", "batchnorm", "instancenorm"))
 
 
 def patch(model: torch.nn.Module, *, preserve_format: bool = True, fuse: bool = False) -> PatchReport:
@@ -129,10 +128,10 @@ def _may_be_norm(module: torch.nn.Module, holds_layer: bool) -> bool:
     if isinstance(module, FusedModule | torch.jit.ScriptModule):
         return False
     home = getattr(original_class(module).forward, "__module__", None) or ""
-    if home.startswith("torch.") and home not in _TORCH_NORMS:
+    if home.startswith("torch.") and home not in TORCH_NORMS:
         return False
     if holds_layer:
-        return any(kind.__module__ in _TORCH_NORMS for kind in type(module).__mro__)
+        return any(kind.__module__ in TORCH_NORMS for kind in type(module).__mro__)
     return _is_named_norm(module) or Scan(module, original_class(module).forward).reduces
 
 

@@ -17,6 +17,7 @@ from wavenorm._channelnorm.sync import has_peers
 from wavenorm._dispatch import modes
 from wavenorm._modules.classes import ORIGINAL, REASON, before_patching, derive
 from wavenorm._modules.wrappers import set_class
+from wavenorm._patch.builtin import TOO_SMALL, TORCH_NORMS, costs_the_host
 from wavenorm._patch.fast_path import FastPath
 from wavenorm._patch.guarded_trace import GuardedTrace, trace_call
 from wavenorm._patch.guards import autocast_state, guard_of
@@ -96,11 +97,15 @@ def _metaclass(base: Any) -> type:
 def subclass(original: Any, preserve_format: bool) -> Any:
     """Return the class that patched instances of a class have."""
     traces, fast_path = TraceCache(original, preserve_format), FastPath(original)
+    is_builtin = getattr(original.forward, "__module__", None) in TORCH_NORMS
 
     @functools.wraps(original.forward)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper or a further subclass may still lead here after `unpatch`.
         if is_compiling() or REASON not in self.__dict__:
+            return original.forward(self, *args, **kwargs)
+        if is_builtin and args and costs_the_host(self, args[0]):
+            self.__dict__[REASON] = TOO_SMALL
             return original.forward(self, *args, **kwargs)
         if not kwargs and (output := fast_path.run(self, args)) is not None:
             self.__dict__[REASON] = None

@@ -18,6 +18,7 @@ from wavenorm._patch.blocks.graph import Fused, Rules
 from wavenorm._patch.replaced import original_class, patched_class
 from wavenorm._rewrite.graph.decision import DeclinedError
 from wavenorm._runtime.torch_private import (
+    BatchNorm,
     call_override,
     disable_dynamo,
     has_global_hooks,
@@ -31,6 +32,8 @@ NOT_CALLED = "it is captured at its first call"
 _MOST_CAPTURES = 8
 # A capture's guards cost the host about 0.1 ms. Below this many values, a GPU waits for the host already.
 _MIN_VALUES = 2**20
+# Around a BatchNorm there are few launches to save, and in training its kernels cost the host more.
+_MIN_BATCH_NORM_VALUES = 2**25
 
 
 @dataclasses.dataclass
@@ -73,7 +76,7 @@ def block_class(original: Any, preserve_format: bool) -> Any:
         # A block in a block is captured with it. Dynamo cannot look into a class that is allowed in graphs.
         if is_compiling():
             return super(patched, self).forward(*args, **kwargs)
-        if _is_small((*args, *kwargs.values())):
+        if _is_small(self, (*args, *kwargs.values())):
             self.__dict__[REASON] = "its input is so small that fusing would cost the host more than it saves"
             return original.forward(self, *args, **kwargs)
         return _call(preserve_format, _Call(original.forward, self, args, kwargs))
@@ -105,10 +108,13 @@ def has_own_captures(block: torch.nn.Module) -> bool:
     return bool(_STATES.get(block, _State()).own)
 
 
-def _is_small(arguments: Iterable[Any]) -> bool:
+def _is_small(block: torch.nn.Module, arguments: Iterable[Any]) -> bool:
     """Return whether a call has tensors on a GPU, and no large one."""
     sizes = [each.numel() for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda]
-    return 0 < max(sizes, default=0) < _MIN_VALUES
+    largest = max(sizes, default=0)
+    if _MIN_VALUES <= largest < _MIN_BATCH_NORM_VALUES and torch.is_grad_enabled():
+        return any(isinstance(each, BatchNorm) for each in block._modules.values())
+    return 0 < largest < _MIN_VALUES
 
 
 @disable_dynamo
