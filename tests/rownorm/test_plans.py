@@ -139,6 +139,9 @@ def test_launches_overlap_only_where_the_gpu_can_and_never_before_programs_that_
         return [[tuple(launch._arguments["PDL"]) for launch in way.launches] for way in (plan, plan.backward)]
 
     # Backward reduces, sums and applies.
-    assert links("sm_90") == [[(True, True), (True, False)], [(False, True), (True, False), (False, False)]]
+    assert links("sm_90") == [[(False, True), (True, False)], [(False, True), (True, False), (False, False)]]
+    # A lone launch overlaps whichever kernel came before it.
+    (lone,) = wn.plan(wn.rms_norm, input[:, :64], 64, target="sm_90").launches
+    assert tuple(lone._arguments["PDL"]) == (True, False)
     for target in ("sm_80", "sm_89", "gfx942"):
         assert links(target) == [[(False, False)] * 2, [(False, False)] * 3]

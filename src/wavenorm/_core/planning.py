@@ -108,7 +108,8 @@ def sum_launch(sums: Mapping[str, Sum], programs: int, target: Target) -> Launch
 def team_slots(count: int, like: TensorMeta, target: Target) -> tuple[TensorMeta, Launch]:
     """Return the scratch tensor that `SLOTS` addresses, and an empty sum that clears it."""
     clear = redirected(sum_launch({"slots": Sum(count)}, 0, target), partial("slots"), "slots")
-    return dense((count,), torch.int64, like.device), clear
+    # A team reads its input before it waits, so everything earlier must be done when this starts.
+    return dense((count,), torch.int64, like.device), dataclasses.replace(clear, _early=False)
 
 
 def register_limit(registers: int, target: Target) -> dict[str, int]:

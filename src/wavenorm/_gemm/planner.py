@@ -34,6 +34,8 @@ _REDUCTION = Tiling(block_m=4, block_n=128, block_k=0, warps=MIN_WAVES, stages=1
 _MAX_SHORT_OFFSET = 2**30
 # With no more shared memory, that limits the resident programs, so registers need not be spared.
 _SMALL_SHARED_BYTES = 100 * 1024
+# The scales of smaller groups take more shared memory than the tiles for nibbles leave.
+_MIN_GROUP = 16
 # The fewest rows of A for which Triton uses wgmma, Hopper's asynchronous matrix instruction.
 _WGMMA_ROWS = 64
 
@@ -55,7 +57,10 @@ def plan_gemm(
         return finish(target, [], Buffers(inputs, outputs))
 
     encodings = encodings or {}
-    nibbles = _has_nibbles(encodings.get(list(inputs)[len(gemm.left.sources)]))
+    weight, *scales = (named for _, named in gemm.by_term(list(inputs.items()))[1])
+    nibbles = _has_nibbles(encodings.get(weight[0])) and all(
+        meta.shape[-1] >= _MIN_GROUP for _, meta in scales
+    )
     tiling = tiling or tilings(gemm, shape, metas, target, nibbles)[0]
     scratch = {}
     if tiling.split_k > 1:

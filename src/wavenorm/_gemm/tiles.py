@@ -18,6 +18,7 @@ M_BUCKETS = (16, 64, 512)
 SKINNY_M = 64
 _MIN_BLOCK_N, _MIN_BLOCK_K = 16, 32
 _MAX_SPLIT_K = 8
+_NIBBLE_BYTES = 0.5
 # The waves that keep a compute unit busy, and the most that split-K gives it.
 _BUSY_WAVES = 6
 _SPLIT_WAVES = 8
@@ -99,7 +100,7 @@ def tilings(
 ) -> list[Tiling]:
     """Return tilings that fit the target. Of the timed ones, those that fill it come first.
 
-    `nibbles` says that the right operand has two values in each byte.
+    `nibbles` says that the right operand has two values in each byte, and few scales.
     """
     (batches, m, n), size = gemm.sizes(shape), gemm.dtype.itemsize
     left, right, epilogue = (
@@ -111,7 +112,7 @@ def tilings(
         target = dataclasses.replace(target, async_copy=False)
     skinny, table = m <= SKINNY_M, _table(gemm, metas, target)
     if nibbles and skinny and size == 2 and target.async_copy:
-        table, reads = _NIBBLES, reads._replace(right=0.5)
+        table, reads = _NIBBLES, reads._replace(right=_NIBBLE_BYTES)
     # A skinny GEMM's block_k counts the weight's bytes as they are stored, down to half an operand's.
     unit = min(size, max(int(reads.right) // gemm.accumulators, size // 2, 1)) if skinny else size
     waves = {}
@@ -166,7 +167,9 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, staged: _Reads, target: T
         loaded, stored_again = reads.step(each), converted.step(each)
         # Nibbles stay packed until the matrix instruction takes them.
         sides = zip(
-            (each.block_m, each.block_n // 4 if reads.right < 1 else each.block_n), operands, strict=True
+            (each.block_m, each.block_n // 4 if reads.right == _NIBBLE_BYTES else each.block_n),
+            operands,
+            strict=True,
         )
         floats = sum(side * len(term.formula.results) for side, term in sides if term.formula.computes)
         if target.async_copy:

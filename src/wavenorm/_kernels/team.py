@@ -1,4 +1,4 @@
-"""How the programs of a *team* share partial results within one launch, so that each can keep its tile.
+"""How the programs of a *team* share partial results within one launch, while their tiles stay on chip.
 
 A team is a run of programs with a 64-bit slot each, which an earlier launch has cleared. Every member runs
 

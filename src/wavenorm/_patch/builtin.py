@@ -3,6 +3,8 @@
 Their backward pass runs no Python, and wavenorm's does. That costs the host 50 to 100 µs more for each norm.
 """
 
+import math
+
 import torch
 
 from wavenorm._dispatch import modes
@@ -32,5 +34,6 @@ def is_small(module: torch.nn.Module, input: torch.Tensor) -> bool:
     if isinstance(module, BatchNorm):
         return count < _MIN_VALUES or input.stride(1) == 1
     # torch's GroupNorm and InstanceNorm cost the host as much as the kernels, and lose channels-last.
-    is_row = isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm)
-    return is_row and (count < _MIN_VALUES or input.shape[-1] >= _MIN_WIDTH)
+    if not isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):
+        return False
+    return count < _MIN_VALUES or math.prod(module.normalized_shape) >= _MIN_WIDTH

@@ -27,13 +27,11 @@ from wavenorm._rownorm.operands import (
     OPERANDS,
     PARAMETERS,
     SUM_TERMS,
-    before_statistics,
     has_epilogue,
     recomputed,
 )
 from wavenorm._rownorm.problem import describe
-from wavenorm._rownorm.tiles.backward import backward_teams, backward_tiling
-from wavenorm._rownorm.tiles.tuned import tuned
+from wavenorm._rownorm.tiles.tuned import chosen
 
 # One program loops over this many tiles in the time that a launch to sum partial gradients takes.
 _SERIAL_TILES = 8
@@ -57,8 +55,7 @@ def plan_backward(norm: RowNorm, inputs: Metas, outputs: Metas, target: Target) 
         read |= {"addend": inputs["input"], **only(inputs, "input_bias")}
     copies = parameter_copies(norm, read)
     problem = describe(norm, unpacked(norm, {**read, **copies, **outputs}))
-    tiling = backward_tiling(problem, target)
-    tiling = tuned(tiling, backward_teams(problem, tiling, target), problem, target, backward=True)
+    tiling = chosen(problem, target, backward=True)
     launches, scratch = _launches(Grid(problem, tiling, target, summed="sum" in inputs), outputs, target)
     stand_in = next(iter(only(inputs, "sum", "input", "grad_output")))
     launches = [redirected(redirected(each, "input", stand_in), "addend", "input") for each in launches]
@@ -94,9 +91,9 @@ def _launches(
 
     if problem.norm.kind == "none":
         return launch(APPLY, refs), scratch
-    early = [name for name in gradients(before_statistics(problem.norm)) if name in outputs]
+    early = problem.early_gradients
     reducing = without(refs, "grad_sum", "addend", *early, *(SUM_TERMS[1:] if grid.summed else ()))
-    if not problem.needs_row_sums:
+    if not early:
         return launch(REDUCE, reducing), scratch
     if grid.segments == 1:
         return launch(SINGLE_PASS, refs), scratch

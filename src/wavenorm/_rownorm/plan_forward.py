@@ -19,9 +19,8 @@ from wavenorm._rownorm.norm import RowNorm
 from wavenorm._rownorm.operands import QUANTIZING, SUM_TERMS, before_statistics
 from wavenorm._rownorm.problem import describe
 from wavenorm._rownorm.quant import stage
-from wavenorm._rownorm.tiles.forward import forward_teams, forward_tiling
 from wavenorm._rownorm.tiles.shapes import Tiling
-from wavenorm._rownorm.tiles.tuned import tuned
+from wavenorm._rownorm.tiles.tuned import chosen
 
 _BETWEEN, _TENSOR_AMAX = "unquantized", "tensor_amax"
 
@@ -62,8 +61,7 @@ def _fused(norm: RowNorm, tensors: Metas, target: Target) -> _Planned:
         norm, seen = stage.as_rows(norm, tensors)
     # Partial results follow the statistics' layout, whether or not those are stored.
     problem = describe(norm, {**seen, "rstd": seen.get("rstd") or statistic(norm, seen["input"])})
-    tiling, teams = forward_tiling(problem, target), forward_teams(problem, target)
-    grid = Grid(problem, tuned(tiling, teams, problem, target, backward=False), target)
+    grid = Grid(problem, chosen(problem, target, backward=False), target)
     refs = grid.refs(tensors)
     arguments = {"eps": norm.eps, "limits": None, "FORMAT": None}
     if norm.format is not None:

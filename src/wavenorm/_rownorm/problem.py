@@ -112,9 +112,13 @@ class RowProblem:
         return format.is_dynamic(self.tensors)
 
     @property
-    def needs_row_sums(self) -> bool:
-        """Whether backward needs sums over whole rows, as the gradients of what precedes a norm do."""
-        return self.norm.kind != "none" and bool(only(self.tensors, *gradients(before_statistics(self.norm))))
+    def early_gradients(self) -> list[str]:
+        """The wanted gradients of what precedes a norm. They need sums over whole rows."""
+        return (
+            []
+            if self.norm.kind == "none"
+            else [*only(self.tensors, *gradients(before_statistics(self.norm)))]
+        )
 
     @property
     def widest_run(self) -> int:

@@ -42,8 +42,8 @@ _MIN_WINDOW_ROWS = 256
 _MIN_WINDOW_WIDTH = 120
 
 
-def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
-    """Tile the backward pass: whole rows if the registers hold them, or else segments."""
+def backward_tiling(problem: RowProblem, target: Target, shape: TileShape | None = None) -> Tiling:
+    """Tile the backward pass: with any `shape`, whole rows if the registers hold them, or else segments."""
     if problem.norm.kind == "none":
         small = pointwise_shape(problem, target)
         return Tiling(small, small.columns)
@@ -71,9 +71,7 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
         return load.fits(shape, target) and (not pipelined or shape.rows * shape.columns * buffered <= room)
 
     whole = [in_pairs(shape, problem) for shape in _whole_shapes(problem, windowed, target)]
-    shape = next((shape for shape in whole if fits(shape)), None)
-    wider = wide_strided_shape(problem, target) if pipelined else None
-    shape = wider if wider is not None and 2 * wider.rows * wider.columns * buffered <= room else shape
+    shape = shape or next((shape for shape in whole if fits(shape)), None)
     one_token = _one_token(shape, problem, target) if pipelined and shape is not None else None
     shape = one_token or shape
     # Reading a tile twice frees most of two registers: 1.18x a copy against 1.84x for LayerNorm at 16,384.
@@ -119,6 +117,13 @@ def backward_tiling(problem: RowProblem, target: Target) -> Tiling:
     )
 
 
+def wide_backward(problem: RowProblem, target: Target) -> Tiling | None:
+    """Return a tiling of `wide_strided_shape`, if shared memory has room for two of its tiles."""
+    shape = wide_strided_shape(problem, target)
+    tiling = shape and backward_tiling(problem, target, shape)
+    return tiling if tiling and tiling.stages > 2 else None
+
+
 def _one_token(shape: TileShape, problem: RowProblem, target: Target) -> TileShape | None:
     """Cut a shape's rows down until they are always heads of one token, if RoPE's tables are float32.
 
@@ -136,7 +141,7 @@ def _one_token(shape: TileShape, problem: RowProblem, target: Target) -> TileSha
 def backward_teams(problem: RowProblem, tiling: Tiling, target: Target) -> list[Tiling]:
     """Return the tilings that give a team each row that `tiling` would read twice, the likeliest first."""
     aligned = problem.narrowest_run == problem.vector
-    if not (aligned and problem.needs_row_sums) or tiling.shape.columns >= problem.width:
+    if not (aligned and problem.early_gradients) or tiling.shape.columns >= problem.width:
         return []
     load = _register_load(problem, windowed=False)
     if "gate" in problem.tensors or problem.norm.dropout_p:
@@ -166,7 +171,7 @@ class _RegisterLoad(NamedTuple):
     def programs(self, shape: TileShape, target: Target) -> int:
         """Return how many programs a compute unit holds.
 
-        It is a power of two, so that if the estimate is wrong they still run in full rounds.
+        It is rounded down to a power of two, which leaves room for an estimate that is too low.
         """
         registers = min(shape.per_thread * self.per_value + self.fixed, THREAD_REGISTERS)
         return min(pow2_below(target.registers / (shape.threads * registers)), 8)

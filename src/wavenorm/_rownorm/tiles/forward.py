@@ -37,8 +37,6 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
         return _in_whole_groups(tiling, problem, norm.format.group_size or 1) if norm.format else tiling
     if width > (_LOOPED_STRIDED_WIDTH if problem.strided else _LOOPED_WIDTH):
         tiling = _split_tiling(problem, target)
-    elif (wider := wide_strided_shape(problem, target)) is not None:
-        tiling = Tiling(wider, width)
     elif problem.strided:
         shape = in_pairs(_strided_forward_shape(problem, target), problem)
         tiling = Tiling(shape, width, prefetch=shape.threads <= 256)
@@ -56,6 +54,12 @@ def forward_tiling(problem: RowProblem, target: Target) -> Tiling:
     if tiling.shape.columns < width and (problem.needs_row_amax or norm.kind == "none"):
         tiling = _split_tiling(problem, target)
     return _in_whole_groups(tiling, problem, norm.format.group_size or 1) if norm.format else tiling
+
+
+def wide_forward(problem: RowProblem, target: Target) -> Tiling | None:
+    """Return a tiling of `wide_strided_shape`."""
+    shape = wide_strided_shape(problem, target)
+    return shape and Tiling(shape, problem.width)
 
 
 def forward_teams(problem: RowProblem, target: Target) -> list[Tiling]:

@@ -61,12 +61,15 @@ def strided_shape(width: int, vector: int, rows: int, max_chunks: int, target: T
 
 
 def wide_strided_shape(problem: RowProblem, target: Target) -> TileShape | None:
-    """Hold whole strided rows, 128 bytes across, if a thread has the registers for so many of its own.
+    """Hold whole strided rows, 128 bytes across. The registers hold that only for a plain RMSNorm.
 
     On an H200, RMSNorm over 384 channels then takes 1.17x and 1.31x a copy, against 1.28x and 1.45x.
     """
     plain = problem.norm.kind == "rms" and not problem.norm.activation and target.backend == "cuda"
     plain &= all(each.name == "weight" for each in problem.operands)
+    plain &= all(
+        name in ("grad_output", "grad_input", "grad_weight") for name in problem.tensors if "grad_" in name
+    )
     uniform = all(problem.tensors[name].dtype.itemsize == problem.itemsize for name in problem.full_size)
     aligned = problem.narrowest_run == problem.vector and not problem.has_lone_rows
     if not (problem.strided and plain and uniform and aligned and 192 <= problem.width <= 384):

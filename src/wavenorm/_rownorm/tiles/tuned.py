@@ -1,21 +1,23 @@
-"""The variants of a row tiling that `wavenorm tune` tries. Files store their names and the kinds."""
+"""Chooses among the rules' tilings and their variants. Tuning files store names and kinds."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from wavenorm._core.integers import pow2
 from wavenorm._core.layout import dtype_name, only
 from wavenorm._core.target import MAX_BLOCK_THREADS, Target
 from wavenorm._rownorm.operands import STATISTICS
 from wavenorm._rownorm.problem import RowProblem
+from wavenorm._rownorm.tiles.backward import backward_teams, backward_tiling, wide_backward
+from wavenorm._rownorm.tiles.forward import forward_teams, forward_tiling, wide_forward
 from wavenorm._rownorm.tiles.shapes import Tiling
 
 
-def tuned(
-    tiling: Tiling, teams: Sequence[Tiling], problem: RowProblem, target: Target, backward: bool
-) -> Tiling:
-    """Return the variant that was measured best on this GPU, or else the first team or `tiling`."""
-    default = teams[0] if teams and target.teams else tiling
+def chosen(problem: RowProblem, target: Target, backward: bool) -> Tiling:
+    """Return the tiling that was measured best on this GPU, or else the rules' first choice."""
+    tiling = (backward_tiling if backward else forward_tiling)(problem, target)
+    teams = backward_teams(problem, tiling, target) if backward else forward_teams(problem, target)
+    wide = (wide_backward if backward else wide_forward)(problem, target)
+    default = teams[0] if teams and target.teams else wide or tiling
     if target.tuner is None or problem.norm.format is not None:
         return default
     rows, _, _, threads = shape = tiling.shape
@@ -34,6 +36,8 @@ def tuned(
             variants[f"rows={2 * rows}"] = dataclasses.replace(
                 tiling, shape=shape._replace(rows=2 * rows, threads=2 * threads)
             )
+    if wide:
+        variants["narrow"] = tiling
     if teams:
         variants |= {"no team": tiling, **{_team_name(each): each for each in teams}}
 
