@@ -93,6 +93,13 @@ def block():
             grads = torch.autograd.grad(output, (input, residual, token, scale), torch.randn_like(output))
             assert all(grad[0].cpu().isfinite().all() for grad in grads)
 
+    # One token's heads in a tile, and a team in backward.
+    cos, sin = randn(2, 4, 1, 128)
+    heads = wn.Rope(cos, sin, positions=positions)
+    for input, rope in (leaf(2, 5, 8, 128, dtype=BF16), heads), (leaf(2, 3, 30000, dtype=BF16), None):
+        output = wn.rms_norm(input, input.shape[-1], leaf(input.shape[-1], dtype=BF16), rope=rope)
+        assert torch.autograd.grad(output, input, torch.randn_like(output))[0][0].cpu().isfinite().all()
+
 
 {"block": block, "rows": rows, "channels": channels, "fusions": fusions}[sys.argv[1]]()
 print("ran every case")
