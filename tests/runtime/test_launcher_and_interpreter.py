@@ -54,7 +54,7 @@ class Compiled:
 def run_three_times(monkeypatch, compile):
     """Return each run's pointers, and what each ordinary launch compiled."""
 
-    def record(num_warps, enable_fp_fusion, maxnreg=None, **arguments):
+    def record(num_warps, enable_fp_fusion, maxnreg=None, launch_pdl=False, **arguments):
         compiled.append(compile(arguments))
         return compiled[-1]
 

@@ -87,9 +87,9 @@ def backward_tiling(problem: RowProblem, target: Target, shape: TileShape | None
     tile_bytes = shape.rows * min(shape.columns, problem.width) * problem.bytes_read
     in_flight = _BYTES_IN_FLIGHT * target.bandwidth
     if streaming:
-        large = (
-            tile_bytes >= _MIN_SOLE_TILE_BYTES * target.bandwidth and shape.threads >= MIN_WAVES * target.wave
-        )
+        # Narrow rows are summed within a wave, so one program keeps up with faster memory.
+        least = _MIN_SOLE_TILE_BYTES * (target.bandwidth if problem.width > _NARROW_WIDTH else 1)
+        large = tile_bytes >= least and shape.threads >= MIN_WAVES * target.wave
         programs = 1 if large and not (problem.strided and shape.columns < problem.width) else 2
     else:
         programs = load.programs(shape, target)

@@ -75,11 +75,11 @@ def forward_teams(problem: RowProblem, target: Target) -> list[Tiling]:
     # A plain norm needs fewer registers, and so more of its programs can wait.
     lean = problem.narrowest_run == problem.vector and not format
     lean &= all(each.name in ("weight", "bias", "residual") for each in problem.operands)
-    # A member reads 32 KiB between exchanges, or more if the team would be too large.
-    counts = (2, 4, 8) if "residual" in problem.tensors or problem.norm.gate_first else (4, 8)
+    # A member takes two tiles, or more if the team would be too large. On an H200, RMSNorm at width 262,144
+    # then takes 1.21x a copy, against 1.27x with one and 1.25x with four.
     return [
         Tiling(shape, width, programs_per_unit=8 if lean else 4, team=True)
-        for width in (count * shape.columns for count in counts)
+        for width in (count * shape.columns for count in (2, 4, 8))
         if fits_a_team(ceil_div(problem.width, width), shape.threads, problem, target)
     ]
 
