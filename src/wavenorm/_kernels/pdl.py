@@ -9,7 +9,7 @@ def wait_for_previous(PDL: tl.constexpr) -> None:
     """Wait until the previous launch is done, and then let the next one start.
 
     Every program calls this before it touches what that launch does. A launch is then done only after all
-    earlier ones, and starts only once all but the last of them are done.
+    earlier ones.
     """
     if PDL.waits:
         tl.extra.cuda.gdc_wait()

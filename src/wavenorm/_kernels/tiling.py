@@ -101,14 +101,13 @@ def row_span(
     if TILE.one_token:
         # All but the first coordinate are scalars, so what does not vary along it loads as a single row.
         first = widen(tile, TILE) * TILE.rows
-        coordinates, mask, window = unravel(first, space.rows), first < row_count, ()
+        coordinates, mask = unravel(first, space.rows), first < row_count
         coordinates = (coordinates[0] + tl.expand_dims(tl.arange(0, TILE.rows), TILE.axis),) + coordinates[1:]
     else:
         index = tile // TILE.phases * TILE.rows + widen(tl.arange(0, TILE.rows), TILE)
         index = tl.expand_dims(index * TILE.phases + tile % TILE.phases, TILE.axis)
         coordinates, mask = unravel(index, space.rows), index < multiple(row_count, space.rows.UNIT)
-        window = (index == row_count - 1,) if TILE.overhang else ()
-    return Span(program + coordinates, mask, window)
+    return Span(program + coordinates, mask, (index == row_count - 1,) if TILE.overhang else ())
 
 
 @triton.jit

@@ -12,7 +12,7 @@ _PREFIX = "tile:"
 class Tuner:
     """For each kind of problem, the name of a variant of the rules' tiling.
 
-    A name holds the values that it sets, so a stored one cannot mean another tiling when the rules change.
+    A name holds the values that it sets, so a stored one sets the same when the rules change.
     """
 
     def __init__(self, device_name: str) -> None:

@@ -104,7 +104,7 @@ def _read(
     EVICT: tl.constexpr,
     STORES: tl.constexpr = True,
 ) -> tl.tuple:
-    """Return the values to normalize, and store them if they are a residual sum."""
+    """Return the values to normalize. A residual sum is stored, unless a team has yet to exchange."""
     values = [load_sum(tensors, numbers, program, rows, span, STEPS, TILE, EVICT) for span in columns]
     if STORES:
         _store_sum(tensors, rows, columns, values)
@@ -121,7 +121,10 @@ def _read_again(
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Return what `_read` did. A stored sum is one read, and right even if it overwrote the residual."""
+    """Return what `_read` did. A stored sum is one read, and right even if it overwrote the residual.
+
+    A team has stored none yet, and so does that now.
+    """
     if tensors.sum is not None and tensors.slots is None:
         values = [load_tile(tensors.sum, rows, span, "evict_first") for span in columns]
         values = _gate_first(tensors, rows, columns, values, STEPS, "evict_first")
