@@ -70,7 +70,7 @@ def test_a_weight_is_rounded_only_to_the_inputs_dtype(dtype):
 
 
 @pytest.mark.parametrize("dtype", [each for each in QMAX if each != INT8], ids=str)
-@pytest.mark.parametrize("target", [None] if ON_GPU else [None, "gfx90a"], ids=["own", "no fp8"])
+@pytest.mark.parametrize("target", [None] if ON_GPU else [None, "gfx90a"], ids=lambda name: name or "own")
 def test_every_code_has_its_value(dtype, target):
     values = table(dtype).to(DEVICE)
     weight = wn.quantize(randn(len(values), 1), wn.Quant(dtype, static_scale=1.0))
