@@ -34,7 +34,7 @@ _SHORT_WIDTH = 1024
 _BRIEF_TILES = 4
 # The partial results of a channel that one merging tile holds.
 MAX_PARTIALS = 4096
-# Splits may make up no more of those than this, since a full tile is slow to merge.
+# Splits may make up no more of those than this. The rest are for the pixels of large folded planes.
 _SPLIT_PARTIALS = 2048
 _SECTOR_BYTES = 32
 

@@ -1,6 +1,6 @@
 """torch's own norm modules, which are one op each, and the calls that are better left to them.
 
-Their backward pass runs no Python, and wavenorm's does. That costs the host 50 to 100 µs more for each norm.
+Their backward pass runs no Python, and wavenorm's does. That costs the host up to 250 µs more for each norm.
 """
 
 import math
@@ -13,8 +13,8 @@ from wavenorm._runtime.torch_private import BatchNorm
 TORCH_NORMS = tuple(f"torch.nn.modules.{name}" for name in ("normalization", "batchnorm", "instancenorm"))
 TOO_SMALL = "in training, its input is so small that the kernels would cost the host more than they save"
 
-# The fewest values on which the kernels save the GPU that time. By docs/performance.md, they save about 4 ps
-# a value where torch is at its best, and 13 ps or more elsewhere.
+# The fewest values on which the kernels save the GPU about 60 µs. By docs/performance.md, they save about
+# 4 ps a value where torch is at its best, and 13 ps or more elsewhere.
 _MIN_VALUES, _MIN_VALUES_AT_TORCHS_BEST = 2**22, 2**24
 # torch gives each row a block of threads, which narrower rows leave mostly idle.
 _MIN_WIDTH = 512

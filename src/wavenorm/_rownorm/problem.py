@@ -131,6 +131,11 @@ class RowProblem:
         return min(self._runs, default=1)
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether every full-size tensor is accessed in whole vectors."""
+        return self.narrowest_run == self.vector
+
+    @property
     def has_lone_rows(self) -> bool:
         """Whether it is strided, and some full-size tensor is not read in vectors across the rows."""
         across = (self.rows[0].strides[name] == 1 for name in self.full_size)

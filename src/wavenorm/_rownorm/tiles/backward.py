@@ -130,7 +130,7 @@ def _one_token(shape: TileShape, problem: RowProblem, target: Target) -> TileSha
     A pipeline would otherwise copy those to shared memory once for each head, at twice a copy's time.
     """
     tables, heads = only(problem.tensors, "cos", "sin", "positions"), problem.rows[0]
-    aligned = problem.narrowest_run == problem.vector and not problem.strided
+    aligned = problem.is_aligned and not problem.strided
     if not aligned or problem.table_bytes < 8 or any(heads.strides[name] for name in tables):
         return None
     rows = math.gcd(shape.rows, heads.size)
@@ -140,8 +140,7 @@ def _one_token(shape: TileShape, problem: RowProblem, target: Target) -> TileSha
 
 def backward_teams(problem: RowProblem, tiling: Tiling, target: Target) -> list[Tiling]:
     """Return the tilings that give a team each row that `tiling` would read twice, the likeliest first."""
-    aligned = problem.narrowest_run == problem.vector
-    if not (aligned and problem.early_gradients) or tiling.shape.columns >= problem.width:
+    if not (problem.is_aligned and problem.early_gradients) or tiling.shape.columns >= problem.width:
         return []
     load = _register_load(problem, windowed=False)
     if "gate" in problem.tensors or problem.norm.dropout_p:

@@ -73,7 +73,7 @@ def forward_teams(problem: RowProblem, target: Target) -> list[Tiling]:
     if format is not None and shape.block < (format.group_size or 1):
         return []
     # A plain norm needs fewer registers, and so more of its programs can wait.
-    lean = problem.narrowest_run == problem.vector and not format
+    lean = problem.is_aligned and not format
     lean &= all(each.name in ("weight", "bias", "residual") for each in problem.operands)
     # A member takes two tiles, or more if the team would be too large. On an H200, RMSNorm at width 262,144
     # then takes 1.21x a copy, against 1.27x with one and 1.25x with four.

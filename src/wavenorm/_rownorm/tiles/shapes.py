@@ -71,7 +71,7 @@ def wide_strided_shape(problem: RowProblem, target: Target) -> TileShape | None:
         name in ("grad_output", "grad_input", "grad_weight") for name in problem.tensors if "grad_" in name
     )
     uniform = all(problem.tensors[name].dtype.itemsize == problem.itemsize for name in problem.full_size)
-    aligned = problem.narrowest_run == problem.vector and not problem.has_lone_rows
+    aligned = problem.is_aligned and not problem.has_lone_rows
     if not (problem.strided and plain and uniform and aligned and 192 <= problem.width <= 384):
         return None
     return TileShape(8 * problem.vector, 32, ceil_div(problem.width, 32), 256)
