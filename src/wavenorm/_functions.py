@@ -1,13 +1,15 @@
 """The table of public norms, for code that takes any of them as an argument."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from wavenorm._channelnorm import functional as channels
 from wavenorm._channelnorm.family import CHANNELS
+from wavenorm._core.layout import placed
+from wavenorm._core.schedule import Pass
 from wavenorm._dispatch import seeds
 from wavenorm._dispatch.call import conformed
 from wavenorm._dispatch.family import Family, Norm, Tensors
@@ -66,3 +68,11 @@ def bind(
     inputs, norm = conformed(family, given, family.options(*map(given.get, family.options._fields)))
     seed = {"seed": seeds.stand_in(inputs["input"].device)} if family.is_random(norm) else {}
     return family, family.inputs({**inputs, **seed}), norm
+
+
+def passes_of(family: Family, tensors: Tensors, norm: Norm, kept: Collection[str] = ()) -> list[Pass]:
+    """Return a bound call's forward pass, and any backward pass as `Family.backward_after` describes it."""
+    trains = torch.is_grad_enabled() and family.differentiable(norm)
+    wanted = tuple((name, each.dtype) for name, each in tensors.items() if trains and each.requires_grad)
+    forward = family.forward_pass(norm, placed(tensors), bool(wanted))
+    return [forward, family.backward_after(forward, wanted, kept)] if wanted else [forward]

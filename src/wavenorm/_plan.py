@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from wavenorm._core.errors import ArgumentError
-from wavenorm._core.layout import VECTOR_BYTES, Metas, TensorMeta, meta_of
+from wavenorm._core.layout import Metas, placed
 from wavenorm._core.schedule import Buffers, Launch, Pass, Schedule
 from wavenorm._core.target import Target, device_target, named_target
 from wavenorm._dispatch import executables, modes
-from wavenorm._dispatch.family import Family, Norm, Tensors
+from wavenorm._dispatch.family import Norm
 from wavenorm._dispatch.runner import Runner
-from wavenorm._functions import FUNCTIONS, arguments_of, bind
+from wavenorm._functions import FUNCTIONS, arguments_of, bind, passes_of
 from wavenorm._rownorm import passes
 from wavenorm._runtime.resources import Resources, read_resources
 from wavenorm._runtime.torch_private import pytree
@@ -137,10 +137,11 @@ def plan_for(
         reason = _refusal(norm, tensors.values(), target) or executables.gradient_refusal(
             family, norm, tensors
         )
-        sources = [] if reason else passes_of(family, tensors, norm)
+        # Plans of release 0.1.0 always read `mod_shift` and wrote its gradient, and callers may rely on that.
+        sources = [] if reason else passes_of(family, tensors, norm, kept=["mod_shift"])
     else:
         options, tensors = passes.gather(function, arguments_of(function, args, kwargs))
-        sources = [passes.checked(options, _placed(tensors))]
+        sources = [passes.checked(options, placed(tensors))]
         reason = _refusal(sources[0].norm, tensors.values(), target)
     if reason is not None:
         return Plan(None if target is None else target.name, reason)
@@ -154,21 +155,6 @@ def as_plan(forward: Schedule, backward: Schedule | None = None) -> Plan:
     return Plan(forward.target, forward.reason, forward.launches, gradients, forward.buffers, forward.source)
 
 
-def passes_of(family: Family, tensors: Tensors, norm: Norm) -> list[Pass]:
-    """Return a call's forward pass, and any backward pass for gradients laid out like its results."""
-    trains = torch.is_grad_enabled() and family.differentiable(norm)
-    wanted = tuple((name, each.dtype) for name, each in tensors.items() if trains and each.requires_grad)
-    forward = family.forward_pass(norm, _placed(tensors), bool(wanted))
-    if not wanted:
-        return [forward]
-    known = {**forward.inputs, **forward.outputs}
-    # Plans of release 0.1.0 always read `mod_shift` and wrote its gradient, and callers may rely on that.
-    spared = {*family.spared(norm, tensors, dict(wanted))} - {"mod_shift"}
-    read = (name for name in family.backward_inputs(norm, tensors) if name not in spared)
-    inputs = {name: known[name.removeprefix("grad_")] for name in read}
-    return [forward, family.backward_pass(norm, inputs, wanted)]
-
-
 def _refusal(norm: Norm, tensors: Collection[torch.Tensor], target: Target | None) -> str | None:
     """Return why no kernel takes these tensors, on a target or else on their own device."""
     reason = modes.unsupported_subclass(tensors) or executables.dtype_refusal(norm, tensors)
@@ -177,14 +163,6 @@ def _refusal(norm: Norm, tensors: Collection[torch.Tensor], target: Target | Non
             modes.DISABLED if modes.disabled() else modes.unsupported_device(next(iter(tensors)).device.type)
         )
     return reason
-
-
-def _placed(tensors: Tensors) -> dict[str, TensorMeta]:
-    """Describe tensors with their alignment. Storage is aligned wherever it lives, so they need have none."""
-    return {
-        name: meta_of(each)._replace(aligned=each.storage_offset() * each.itemsize % VECTOR_BYTES == 0)
-        for name, each in tensors.items()
-    }
 
 
 pytree.register_dataclass(Plan, serialized_type_name="wavenorm.Plan")

@@ -36,6 +36,17 @@ def test_both_passes_skip_the_operator(dynamic):
     torch.testing.assert_close(step(compiled, x, weight), step(norm, x, weight), rtol=0, atol=0)
 
 
+def test_a_call_with_buffers_skips_the_operator():
+    def into(x, weight, out):
+        wn.rms_norm(x, 32, weight, out=out)
+
+    x, weight, out = randn(6, 32), randn(32), randn(6, 32)
+    _, (code,) = run_and_get_code(torch.compile(into, fullgraph=True), x, weight, out)
+    assert "call_site_into(" in code
+    assert "torch.ops.wavenorm.fused_into.default(" not in code
+    assert torch.equal(out, norm(x, weight))
+
+
 def test_a_static_call_is_planned_once_for_each_alignment(monkeypatch, launches):
     compiled, weight, memory = torch.compile(norm, fullgraph=True), randn(32), randn(6 * 32 + 1)
     aligned, unaligned = memory[:-1].view(6, 32), memory[1:].view(6, 32)

@@ -68,6 +68,11 @@ def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
     assert max(compiled("images", "sm_90").values()) <= 12
 
 
+def test_an_expected_pass_compiles_only_beside_one_that_must():
+    both = ["row_backward_rms_norm_single_pass", "row_forward_rms_norm_single_pass"]
+    assert compiled("together", "sm_90") == [both, [], []]
+
+
 def test_a_kernels_cache_key_does_not_depend_on_what_ran_before_it():
     script = """if True:
         import sys, torch, wavenorm as wn

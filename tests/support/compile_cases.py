@@ -9,9 +9,11 @@ import itertools
 import json
 import re
 import sys
+import warnings
 
 import torch
 import torch.nn.functional as F
+import triton
 
 import wavenorm as wn
 from support.ptx_shapes import miscompiled_sums
@@ -25,6 +27,7 @@ from wavenorm._core.layout import metas_of
 from wavenorm._core.target import TARGETS
 from wavenorm._plan import as_plan
 from wavenorm._runtime import offline
+from wavenorm._runtime.together import compile_together
 from wavenorm._verify import candidates
 from wavenorm._verify.gemm_samples import plan_traced
 
@@ -115,6 +118,22 @@ def kernel_names(target):
         offline.compile_launch(each, plan._buffers, target) for plan in plans for each in plan.launches
     ]
     return {each.name: re.search(r"\.entry (\w+)", each.asm["ptx"])[1] for each in kernels}
+
+
+def together(target):
+    """Return the kernels that each of some calls of `compile_together` compiles."""
+    names, filters = [], [*warnings.filters]
+    triton.knobs.compilation.listener = lambda *, metadata, **_: names[-1].append(metadata["name"])
+    first, other = (
+        wn.plan(name, meta(64, 32), 32, target=target.name) for name in ("rms_norm", "layer_norm")
+    )
+    calls = [(first, first.backward), (first, other), (first.backward, other)]
+    with offline._pretend(target):
+        for plan, expected in calls:
+            names.append([])
+            compile_together([plan._schedule()], lambda expected=expected: [expected._schedule()])
+    assert warnings.filters == filters
+    return [sorted(each) for each in names]
 
 
 def heavy_gemms(target):

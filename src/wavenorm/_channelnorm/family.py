@@ -1,16 +1,25 @@
 """The channel norms as dispatch sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from wavenorm._channelnorm import buffers, checks, counterpart, operands, planner, reference
 from wavenorm._channelnorm.norm import ChannelNorm, Options
+from wavenorm._core.layout import without
 from wavenorm._dispatch.family import Family
 
 
 def _statistics(norm: ChannelNorm, present: Collection[str]) -> tuple[str, ...]:
-    """A pass that leaves the running statistics to its caller also stores the variance for them."""
-    left = "running_var" in present and not norm.use_running_stats and norm.momentum is None
-    return ("mean", "rstd", "variance") if left else ("mean", "rstd")
+    """The operator of release 0.1.0 asks for the variance by passing running statistics that do not move."""
+    asked = "running_var" in present and not norm.use_running_stats and norm.momentum is None
+    return ("mean", "rstd", "variance") if norm.gives_variance or asked else ("mean", "rstd")
+
+
+def _untracked(inputs: Mapping[str, Any], norm: ChannelNorm) -> tuple[Mapping[str, Any], ChannelNorm]:
+    """A checkpoint would otherwise save the running statistics, which the next forward pass overwrites."""
+    if norm.momentum is None:
+        return inputs, norm
+    return without(inputs, *operands.STATE), norm._replace(momentum=None, gives_variance=True)
 
 
 CHANNELS = Family(
@@ -31,7 +40,7 @@ CHANNELS = Family(
     reference=reference.channel_norm,
     reference_statistics=reference.statistics,
     reference_gradients=reference.gradients,
-    untracked=lambda norm: norm._replace(momentum=None),
+    untracked=_untracked,
     track=reference.track,
     flattened=counterpart.flattened,
     by_torch=counterpart.by_torch,

@@ -34,6 +34,8 @@ class ChannelNorm(NamedTuple):
     memory_format: torch.memory_format
     # None leaves the running statistics as they are.
     momentum: float | None = None
+    # Whether forward also stores the unbiased variance, for a caller who moves them.
+    gives_variance: bool = False
 
     def statistics_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """Return the shape of `mean` and `rstd` for an input's: (samples, groups)."""

@@ -104,6 +104,14 @@ def metas_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, TensorMeta]:
     return {name: meta_of(tensor) for name, tensor in tensors.items()}
 
 
+def placed(tensors: Mapping[str, torch.Tensor]) -> dict[str, TensorMeta]:
+    """Describe tensors with their alignment. Storage is aligned wherever it lives, so they need have none."""
+    return {
+        name: meta_of(each)._replace(aligned=each.storage_offset() * each.itemsize % VECTOR_BYTES == 0)
+        for name, each in tensors.items()
+    }
+
+
 def holds(condition: Any) -> bool:
     """Return a condition, or False if it depends on a size that only the data will tell."""
     # Under `torch.jit.trace`, every size is a tensor.

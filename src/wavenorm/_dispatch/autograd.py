@@ -170,7 +170,7 @@ def _backward_indirect(
         or executables.refusal(norm, tensors.values(), given[0].device)
     ):
         return family.reference_gradients(tensors, norm, dict(wanted))
-    return traced.backward(family, tensors, family.untracked(norm), wanted)
+    return traced.backward(family, tensors, norm, wanted)
 
 
 class NormFunction(torch.autograd.Function):

@@ -6,7 +6,7 @@ None, and the options are a bare tuple with the fields of the family's `options`
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from wavenorm._runtime.cache import plan_cache
 from wavenorm._runtime.torch_private import (
     DisableTorchFunction,
     any_autocast,
-    any_requires_grad,
     is_jit_tracing,
     pytree,
     transformed,
@@ -57,33 +56,28 @@ def _known(_family: Family, options: tuple[Any, ...], *_tensors: Any) -> Known[R
 def _learn(
     known: Known[Run], family: Family, tensors: dict[str, Any], options: tuple[Any, ...]
 ) -> Run | None:
-    training = is_grad_enabled() and any_requires_grad(*tensors.values())
     autocast = any_autocast() and _autocasts(family, options, tensors["input"].device)
-    if (run := _prepare(family, options, autocast, training, *signatures(tensors.items()))) is not None:
+    run = _prepare(family, options, autocast, trained_among(tensors), *signatures(tensors.items()))
+    if run is not None:
         known.add(tensors.values(), run)
     return run
 
 
+def trained_among(tensors: Tensors) -> tuple[str, ...]:
+    """Name the tensors that autograd tracks here and now."""
+    return tuple(name for name, each in tensors.items() if each.requires_grad) if is_grad_enabled() else ()
+
+
 @plan_cache
 def _prepare(
-    family: Family, options: tuple[Any, ...], autocast: bool, training: bool, *described: Signature
+    family: Family, options: tuple[Any, ...], autocast: bool, trained: tuple[str, ...], *described: Signature
 ) -> Run | None:
     inputs = family.inputs(from_signatures(described))
     norm = family.resolve(family.options(*options), inputs, autocast)
-    run = prepare(family, norm, training, described)
-    constants = [
-        name for name, meta in only(inputs, *family.constants).items() if meta.dtype.is_floating_point
-    ]
+    run = prepare(family, norm, trained, described)
     if run is not None and len(described) > len(inputs):
-        run = _checking_buffers(run, executables.buffer_check(family, norm, *described))
-    if run is None or not (training and constants):
-        return run
-
-    def unless_trained(tensors: dict[str, Any]) -> Any:
-        trained = any_requires_grad(*map(tensors.get, constants))
-        return _call_indirect(family, tensors, family.options(*options)) if trained else run(tensors)
-
-    return unless_trained
+        return _checking_buffers(run, executables.buffer_check(family, norm, *described))
+    return run
 
 
 def _checking_buffers(run: Run, check: Callable[[Tensors], None]) -> Run:
@@ -94,17 +88,25 @@ def _checking_buffers(run: Run, check: Callable[[Tensors], None]) -> Run:
     return checked
 
 
-def prepare(family: Family, norm: Norm, training: bool, described: Sequence[Signature]) -> Run | None:
+def prepare(
+    family: Family, norm: Norm, trained: Collection[str], described: Sequence[Signature]
+) -> Run | None:
     """Plan a checked call, or return None if it cannot go straight to the kernels."""
     tensors = from_signatures(described)
     inputs, device = family.inputs(tensors), tensors["input"].device
     if family.is_random(norm) and "seed" not in inputs:
-        run = prepare(family, norm, training, [*described, *signatures([("seed", seeds.stand_in(device))])])
+        run = prepare(family, norm, trained, [*described, *signatures([("seed", seeds.stand_in(device))])])
         return run and (lambda tensors: run({**tensors, "seed": seeds.draw(device)}))
-    training = training and family.differentiable(norm)
-    if training and family.plan_backward is None:
+    training = bool(trained) and family.differentiable(norm)
+    if training and (family.plan_backward is None or any(name in family.constants for name in trained)):
         return None
-    if isinstance(executable := executables.forward(family, norm, training, *described), str):
+    wanted = tuple((name, meta.dtype) for name, meta in inputs.items() if name in trained)
+    executable = (
+        executables.training(family, norm, wanted, *described)
+        if training
+        else executables.forward(family, norm, False, *described)
+    )
+    if isinstance(executable, str):
         return None
     results = operator.itemgetter(*family.results(norm, inputs))
     if not training:
@@ -198,7 +200,7 @@ def _compute(family: Family, inputs: Tensors, norm: Norm, given: Tensors) -> dic
         elif given and _records_writes(tensors):
             return traced.forward_into(family, inputs, norm, given)
         else:
-            return buffers.fill(traced.forward(family, inputs, family.untracked(norm)), given)
+            return buffers.fill(traced.forward(family, *family.untracked(inputs, norm)), given)
     return buffers.fill(family.reference(inputs, norm), given)
 
 

@@ -1,6 +1,6 @@
 """What Inductor's generated Python calls in the operator's place, so that no dispatcher lies in between.
 
-Inductor's cache keeps that code between releases, so `call_site`'s path and arguments must stay.
+Inductor's cache keeps that code between releases, so the public functions' paths and arguments must stay.
 """
 
 import functools
@@ -33,6 +33,11 @@ def call_site(text: str, static: bool) -> Call:
         return traced.padded([*map(executable.run(named).__getitem__, outputs)])
 
     return run if static else functools.partial(traced.run, text=text)
+
+
+def call_site_into(text: str, _static: bool) -> Callable[[list[torch.Tensor], list[torch.Tensor]], None]:
+    """Return one call of the operator that takes buffers, which it checks for overlap each time."""
+    return functools.partial(traced.run_into, text=text)
 
 
 @plan_cache

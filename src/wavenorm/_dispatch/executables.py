@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from wavenorm._core.layout import Signature, TensorMeta, from_signatures, without
-from wavenorm._core.schedule import Pass
+from wavenorm._core.schedule import Pass, Schedule
 from wavenorm._core.target import device_target
 from wavenorm._dispatch import buffers, modes
 from wavenorm._dispatch.family import Family, Norm, Tensors, Wanted
 from wavenorm._runtime.cache import plan_cache
 from wavenorm._runtime.launch import Executable
+from wavenorm._runtime.together import Expected
 
 _NO_BACKWARD = "it needs gradients, and its kernel has no backward pass"
 _INTEGERS = (torch.int32, torch.int64)
@@ -47,6 +48,18 @@ def forward(family: Family, norm: Norm, statistics: bool, *described: Signature)
 
 
 @plan_cache
+def training(family: Family, norm: Norm, wanted: Wanted, *described: Signature) -> Executable | str:
+    """Return a forward pass that stores its statistics, and compiles beside the likely backward pass."""
+    tensors = from_signatures(described)
+    source = family.forward_pass(norm, tensors, True)
+
+    def expected() -> list[Schedule]:
+        return [family.backward_after(source, wanted).schedule(device_target(source.first.device))]
+
+    return ready(source, tensors, expected)
+
+
+@plan_cache
 def backward(family: Family, norm: Norm, wanted: Wanted, *described: Signature) -> Executable | str:
     """Return a backward pass, or why there is none."""
     tensors = from_signatures(described)
@@ -64,7 +77,7 @@ def buffer_check(family: Family, norm: Norm, *described: Signature) -> Callable[
     return buffers.overlap_check(tensors, given, family.aliases)
 
 
-def ready(source: Pass, given: Collection[str] = ()) -> Executable | str:
+def ready(source: Pass, given: Collection[str] = (), expected: Expected = tuple) -> Executable | str:
     """Plan a pass with no cache, or say why there is none. The caller brings any outputs that are `given`."""
     device, tensors = source.first.device, [*source.inputs.values(), *source.outputs.values()]
     if (reason := refusal(source.norm, tensors, device)) is not None:
@@ -73,4 +86,4 @@ def ready(source: Pass, given: Collection[str] = ()) -> Executable | str:
         # A norm's call goes on to the operator, for which the dispatcher writes such values out.
         return "a tensor's values are not in its memory"
     schedule = source.schedule(device_target(device))
-    return schedule.reason or Executable(schedule, device, given)
+    return schedule.reason or Executable(schedule, device, given, expected)

@@ -75,9 +75,9 @@ class Family:
     reference_statistics: Callable[[Tensors, Norm], dict[str, torch.Tensor]] = lambda *_: {}
     reference_gradients: Callable[[Tensors, Norm, Collection[str]], dict[str, torch.Tensor]]
 
-    # Kernels update running statistics themselves. The operator is pure, so it gets a norm that does not,
-    # and `track` does it from the results of the operator or the reference.
-    untracked: Callable[[Norm], Norm] = lambda norm: norm
+    # Kernels update running statistics themselves. The operator is pure, so it gets a call that leaves them
+    # out, and `track` does it from the results of the operator or the reference.
+    untracked: Callable[[Mapping[str, Any], Norm], tuple[Mapping[str, Any], Norm]] = lambda *call: call
     track: Callable[[Tensors, Norm, Tensors], None] = lambda *_: None
 
     # Reshape any tensors that torch takes in more shapes than the kernels do.
@@ -112,6 +112,13 @@ class Family:
         """Map each operand that needs a gradient to the name of the tensor that holds it."""
         shared = self.shared_gradients(norm, inputs, wanted)
         return {name: shared.get(name, f"grad_{name}") for name, _ in wanted}
+
+    def backward_after(self, forward: Pass, wanted: Wanted, kept: Collection[str] = ()) -> Pass:
+        """Describe the backward pass for gradients laid out like the results. It reads any names `kept`."""
+        norm, known = forward.norm, {**forward.inputs, **forward.outputs}
+        spared = {*self.spared(norm, forward.inputs, dict(wanted))}.difference(kept)
+        read = (name for name in self.backward_inputs(norm, forward.inputs) if name not in spared)
+        return self.backward_pass(norm, {name: known[name.removeprefix("grad_")] for name in read}, wanted)
 
     def backward_pass(self, norm: Norm, tensors: Metas, wanted: Wanted) -> Pass:
         """Check and describe a backward pass."""

@@ -16,6 +16,7 @@ from wavenorm._runtime.torch_private import replace_in_inductor
 NAME, INTO = "wavenorm::fused", "wavenorm::fused_into"
 # Its outputs' strides follow from its inputs', so a compiler must keep those.
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_COMPILED = "wavenorm._dispatch.compiled"
 
 
 def forward(family: Family, inputs: Tensors, norm: Norm) -> dict[str, torch.Tensor]:
@@ -89,7 +90,8 @@ def run(tensors: list[torch.Tensor], text: str) -> list[torch.Tensor]:
     return padded([found[name] for name in names])
 
 
-def _run_into(tensors: list[torch.Tensor], out: list[torch.Tensor], text: str) -> None:
+def run_into(tensors: list[torch.Tensor], out: list[torch.Tensor], text: str) -> None:
+    """Do the same for the operator that takes buffers."""
     family, norm, names, _ = spec = read(text)
     if len(results := family.results(norm, names)) != len(out):
         raise ArgumentError(f"out must be {', '.join(results)}, but has {len(out)} tensors")
@@ -109,7 +111,7 @@ def _run_into(tensors: list[torch.Tensor], out: list[torch.Tensor], text: str) -
 
 def _fake(tensors: list[torch.Tensor], text: str) -> list[torch.Tensor]:
     # Inductor takes seconds to import, but it calls this before it writes any code for the operator.
-    replace_in_inductor(torch.ops.wavenorm.fused.default, "wavenorm._dispatch.compiled", "call_site")
+    replace_in_inductor(torch.ops.wavenorm.fused.default, _COMPILED, "call_site")
     family, norm, _, wanted = spec = read(text)
     inputs = metas_of(_by_name(spec, tensors))
     outputs = (
@@ -120,9 +122,13 @@ def _fake(tensors: list[torch.Tensor], text: str) -> list[torch.Tensor]:
     return padded([outputs[name].empty() for name in spec.outputs()])
 
 
+def _fake_into(_tensors: list[torch.Tensor], _out: list[torch.Tensor], _text: str) -> None:
+    replace_in_inductor(torch.ops.wavenorm.fused_into.default, _COMPILED, "call_site_into")
+
+
 torch.library.define(NAME, "(Tensor[] tensors, str spec) -> Tensor[]", tags=TAGS)
 torch.library.impl(NAME, "default", run)
 torch.library.register_fake(NAME, _fake)
 torch.library.define(INTO, "(Tensor[] tensors, Tensor(a!)[] out, str spec) -> ()", tags=TAGS)
-torch.library.impl(INTO, "default", _run_into)
-torch.library.register_fake(INTO, lambda _tensors, _out, _text: None)
+torch.library.impl(INTO, "default", run_into)
+torch.library.register_fake(INTO, _fake_into)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from wavenorm._core.layout import signatures
 from wavenorm._dispatch import modes
-from wavenorm._dispatch.call import Run, prepare
+from wavenorm._dispatch.call import Run, prepare, trained_among
 from wavenorm._dispatch.known import Known
 from wavenorm._functions import bind
 from wavenorm._patch.global_guards import GlobalGuards
@@ -119,7 +119,7 @@ def _entry(graph: Graph, tensors: Sequence[Any], own: int, globals: GlobalGuards
         # The call reshapes a tensor.
         return _Entry(None, (), (), globals)
     operands = [(name, positions[id(tensor)]) for name, tensor in bound.items()]
-    training = torch.is_grad_enabled() and any(tensors[index].requires_grad for _, index in operands)
-    run = prepare(family, norm, training, signatures(bound.items()))
+    trained = trained_among({name: tensors[index] for name, index in operands})
+    run = prepare(family, norm, trained, signatures(bound.items()))
     counters = [positions[id(given(node.all_input_nodes[0]))] for node in counting]
     return _Entry(run, operands, counters, globals)

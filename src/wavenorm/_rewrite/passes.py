@@ -15,6 +15,7 @@ from wavenorm._rewrite.graph.queries import remove_queries
 from wavenorm._rewrite.layout import inductor_moves, move_to_channels_last
 from wavenorm._rewrite.norms.decide import rewrite_all
 from wavenorm._rewrite.norms.profit import BackendPolicy
+from wavenorm._rewrite.norms.running import gather_updates
 from wavenorm._rewrite.subclasses.unwrap import unwrap_weights
 from wavenorm._runtime.torch_private import CHECKPOINT_OP, inductor
 
@@ -52,6 +53,8 @@ def _rewrite(module: GraphModule, policy: BackendPolicy, is_whole: bool) -> list
     # GEMMs go first, since one may take a whole norm.
     found = [*gemms.rewrite(module.graph, policy), *rewrite_all(module.graph, policy)]
     decisions = [decision for _, decision in sorted(found, key=lambda each: each[0])]
+    if is_whole:
+        gather_updates(module.graph)
     module.recompile()
     regions = []
     for node in module.graph.nodes:

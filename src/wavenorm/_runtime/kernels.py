@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from wavenorm._core.schedule import Launch
+from wavenorm._core.layout import VECTOR_BYTES, TensorMeta
+from wavenorm._core.schedule import Buffers, Launch
 from wavenorm._kernels.arguments import Generated, Tile
 
 
@@ -57,6 +58,26 @@ def kernel_arguments(launch: Launch, tensor_named: Callable[[str], Any]) -> dict
     }
     # Fused multiply-add is named, since Triton's default will change.
     return {**arguments, "num_warps": launch.num_warps, "enable_fp_fusion": True, **launch._options}
+
+
+def compile_described(launch: Launch, buffers: Buffers) -> Any:
+    """Compile a launch for the active driver, specialized as it would be on real tensors."""
+    arguments = kernel_arguments(launch, lambda name: _Pointer(buffers.meta(name)))
+    return load_kernel(launch).run(**arguments, grid=launch.grid, warmup=True)
+
+
+class _Pointer:
+    """As much of a tensor as Triton looks at to specialize a kernel."""
+
+    def __init__(self, meta: TensorMeta) -> None:
+        self.dtype = meta.dtype
+        self._meta = meta
+
+    def data_ptr(self) -> int:
+        return VECTOR_BYTES if self._meta.aligned else self.dtype.itemsize
+
+    def ptr_range(self) -> int:
+        return self._meta.span
 
 
 def _constant(value: Any) -> Any:

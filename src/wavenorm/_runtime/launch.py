@@ -5,7 +5,7 @@ that it looks at, so only a launch's first run goes that way, and later ones go 
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ import torch
 from wavenorm._core.layout import TensorMeta, without
 from wavenorm._core.schedule import Launch, Schedule, copy_of
 from wavenorm._runtime import direct
-from wavenorm._runtime.kernels import interpreting, kernel_arguments, load_kernel
-from wavenorm._runtime.together import compile_together
+from wavenorm._runtime.kernels import kernel_arguments, load_kernel
+from wavenorm._runtime.together import Expected, compile_together
 from wavenorm._runtime.torch_private import (
     current_device,
     current_raw_stream,
@@ -32,9 +32,9 @@ WRAPPERS: list[Callable[[Schedule, tuple[Any, ...]], tuple[Any, ...]]] = []
 class _Launcher:
     """One launch of a plan. `run` is the quickest way that is known to work."""
 
-    def __init__(self, launch: Launch, together: Sequence[Launch]) -> None:
-        """Its first run compiles the launches in `together`."""
-        self._launch, self._together = launch, together
+    def __init__(self, launch: Launch, compile: Callable[[], None] | None) -> None:
+        """Its first run starts with `compile`."""
+        self._launch, self._compile = launch, compile
         self._compiled: Any = None
         self.run: Callable[[Tensors, int], object] = self._first
 
@@ -43,8 +43,8 @@ class _Launcher:
         return load_kernel(launch)[launch.grid](**kernel_arguments(launch, tensors.__getitem__))
 
     def _first(self, tensors: Tensors, stream: int) -> None:
-        if len(self._together) > 1 and not interpreting():
-            compile_together(self._together, tensors.__getitem__)
+        if self._compile is not None:
+            self._compile()
         self._compiled = self._ordinary(tensors, stream)
         # The interpreter compiles nothing. Binding waits, because many shapes never come again.
         self.run = self._ordinary if self._compiled is None else self._second
@@ -69,8 +69,17 @@ def _allocator(meta: TensorMeta) -> Callable[[], torch.Tensor]:
 class Executable:
     """A plan, ready to run on tensors that match its inputs."""
 
-    def __init__(self, schedule: Schedule, device: torch.device, given: Collection[str] = ()) -> None:
-        """`given` names the outputs and temporaries that the caller brings. A run allocates the others."""
+    def __init__(
+        self,
+        schedule: Schedule,
+        device: torch.device,
+        given: Collection[str] = (),
+        expected: Expected = tuple,
+    ) -> None:
+        """`given` names the outputs and temporaries that the caller brings. A run allocates the others.
+
+        If its kernels must be compiled, those of the `expected` passes are compiled beside them.
+        """
         buffers = schedule.buffers
         allocated = without({**buffers.outputs, **buffers.temporaries}, *given)
         self._allocations = [
@@ -81,9 +90,9 @@ class Executable:
         zeros = dict.fromkeys(() if schedule.launches else buffers.outputs, 0.0)
         self._filled = [*{**zeros, **buffers.filled}.items()]
         self._updated = [*buffers.updated, *(name for name in buffers.outputs if name in given)]
+        compile = functools.partial(compile_together, [schedule], expected)
         self._launchers = tuple(
-            _Launcher(each, () if index else schedule.launches)
-            for index, each in enumerate(schedule.launches)
+            _Launcher(each, None if index else compile) for index, each in enumerate(schedule.launches)
         )
         for wrap in WRAPPERS:
             self._launchers = wrap(schedule, self._launchers)

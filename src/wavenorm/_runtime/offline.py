@@ -11,24 +11,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from wavenorm._core.errors import ArgumentError
-from wavenorm._core.layout import VECTOR_BYTES, TensorMeta
 from wavenorm._core.schedule import Buffers, Launch
 from wavenorm._core.target import Target
-from wavenorm._runtime.kernels import interpreting, kernel_arguments, load_kernel
-
-
-class _Pointer:
-    """As much of a tensor as Triton looks at to specialize a kernel."""
-
-    def __init__(self, meta: TensorMeta) -> None:
-        self.dtype = meta.dtype
-        self._meta = meta
-
-    def data_ptr(self) -> int:
-        return VECTOR_BYTES if self._meta.aligned else self.dtype.itemsize
-
-    def ptr_range(self) -> int:
-        return self._meta.span
+from wavenorm._runtime.kernels import compile_described, interpreting
 
 
 class _AbsentDriver:
@@ -64,6 +49,5 @@ def compile_launch(launch: Launch, buffers: Buffers, target: Target) -> Any:
     """Compile one launch, specialized as it would be on real tensors."""
     if interpreting():
         raise ArgumentError("TRITON_INTERPRET is set, and the interpreter compiles nothing")
-    arguments = kernel_arguments(launch, lambda name: _Pointer(buffers.meta(name)))
     with _pretend(target):
-        return load_kernel(launch).run(**arguments, grid=launch.grid, warmup=True)
+        return compile_described(launch, buffers)

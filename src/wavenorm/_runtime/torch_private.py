@@ -24,7 +24,6 @@ InstanceNorm = instancenorm._InstanceNorm
 WrappedHook = module._WrappedHook
 
 # The state that decides which way a call goes. Their public wrappers, where they have any, cost host time.
-any_requires_grad = _C._any_requires_grad
 any_autocast = _C._is_any_autocast_enabled
 count_dispatch_modes = _C._len_torch_dispatch_stack
 has_function_mode = _C._is_torch_function_mode_enabled
@@ -39,6 +38,7 @@ increment_versions = _C._increment_version
 # Inductor's allocator for the current GPU, which skips the dispatcher and takes half of `torch.empty`'s time.
 empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 view_base, version_of = operator.attrgetter("_base"), operator.attrgetter("_version")
+copy_each = torch._foreach_copy_
 addmm_activation = torch._addmm_activation
 sleep_on_gpu = torch.cuda._sleep
 # A build for the CPU has neither.
@@ -284,7 +284,7 @@ def compile_fx(*args: Any, **kwargs: Any) -> Any:
 
 
 def replace_in_inductor(op: Any, module: str, factory: str) -> None:
-    """Make Inductor's Python code call `factory(text, static)(tensors)` for `op(tensors, text)`.
+    """Make Inductor's Python code call `factory(text, static)(*lists)` for `op(*lists, text)`.
 
     The factory runs once, as the code loads. `static` says that no size or stride is symbolic. This does
     nothing until Inductor is imported.
@@ -302,7 +302,7 @@ def replace_in_inductor(op: Any, module: str, factory: str) -> None:
         if graph.fx_wrapper:
             writeline(ExternKernelAllocLine(wrapper, node))
             return
-        tensors, text = node.codegen_args()
+        *lists, text = node.codegen_args()
         numbers = (number for each in node.inputs for number in (*each.get_size(), *each.get_stride()))
         static = not any(getattr(number, "free_symbols", None) for number in numbers)
         site = f"{factory}_{node.get_name()}"
@@ -311,7 +311,7 @@ def replace_in_inductor(op: Any, module: str, factory: str) -> None:
             wrapper = wrapper.parent_wrapper
         wrapper.add_import_once(f"from {module} import {factory}")
         wrapper.add_import_once(f"{site} = {factory}({text}, {static})")
-        writeline(f"{node.get_name()} = {site}({tensors})")
+        writeline(f"{node.get_name()} = {site}({', '.join(lists)})")
 
     registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = registry.CustomCodegen(python=write)
 

@@ -101,10 +101,10 @@ def _with_sums(sizes: _Sizes, given: Tensors, results: Tensors, exact: Tensors) 
 
 def _as_forward(family: Family, norm: Norm, given: Tensors) -> tuple[Tensors, Norm]:
     """Return the forward call that a later pass belongs to. Statistics that are given become running ones."""
-    inputs, norm = family.inputs(recomputed(given)), family.untracked(norm)
+    inputs, norm = family.untracked(family.inputs(recomputed(given)), norm)
     if family is CHANNELS and (norm.use_running_stats or "mean_dy" in given or "grad_output" not in given):
         running = {"running_mean": given["mean"][0], "running_var": given["rstd"][0] ** -2}
-        return inputs | running, norm._replace(use_running_stats=True, eps=0.0)
+        return {**inputs, **running}, norm._replace(use_running_stats=True, eps=0.0)
     return inputs, norm
 
 

@@ -10,7 +10,9 @@ import torch
 from torch.fx import GraphModule
 
 from wavenorm._patch.blocks.graph import Fused, Rules, fuse
+from wavenorm._patch.blocks.rehearsal import rehearse
 from wavenorm._rewrite.graph.decision import DeclinedError
+from wavenorm._runtime.together import compile_together
 from wavenorm._runtime.torch_private import eager_capture, run_without_compiling
 
 # What a call gives if no capture's guards hold. Nothing has run then.
@@ -20,7 +22,7 @@ _LOCK = threading.RLock()
 
 
 class _CapturedError(Exception):
-    """Ends the call that made a capture, before any of the block has run."""
+    """Ends the call that made a capture, before any of the block has run. It holds the graph's inputs."""
 
 
 def _entry(forward: Any, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -50,7 +52,7 @@ class Captures:
 
             def run(*inputs: Any) -> Any:
                 if threading.get_ident() in capturing:
-                    raise _CapturedError
+                    raise _CapturedError(fused, inputs)
                 self.latest = fused
                 return fused.run(*inputs)
 
@@ -63,7 +65,8 @@ class Captures:
             with _LOCK, eager_capture():
                 # Only a call with no op in it returns, or one that Dynamo is told to leave.
                 output = torch.compile(self._entry, backend=backend, fullgraph=True, dynamic=True)(*call)
-        except _CapturedError:
+        except _CapturedError as captured:
+            _compile_kernels(*captured.args)
             output = MISS
         except Exception as error:
             raise DeclinedError(_reason(error)) from None
@@ -73,6 +76,14 @@ class Captures:
         if output is MISS and (output := self.run(*call)) is MISS:
             raise DeclinedError("Dynamo is turned off, or the guards of its capture do not hold")
         return output
+
+
+def _compile_kernels(fused: Fused, inputs: Sequence[Any]) -> None:
+    # The index of the CPU is -1, which leaves the current GPU as it is.
+    with torch.cuda.device(
+        max((each.get_device() for each in inputs if isinstance(each, torch.Tensor)), default=-1)
+    ):
+        compile_together(rehearse(fused.load, inputs))
 
 
 def _reason(error: Exception) -> str:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph import PythonCode
 
 from wavenorm._dispatch import modes
 from wavenorm._patch.blocks.gemms import reuse_gradients, share_casts
+from wavenorm._patch.blocks.rehearsal import Load
 from wavenorm._patch.replaced import is_patched_norm
 from wavenorm._rewrite.graph.aliasing import analysis, storages, switches_mode
 from wavenorm._rewrite.graph.calls import is_view, parse, value, written_name
@@ -36,6 +38,7 @@ class Fused(NamedTuple):
     """A rewritten graph."""
 
     run: Callable[..., Any]
+    load: Load
     # What each wavenorm call computes.
     calls: tuple[str, ...]
 
@@ -56,7 +59,8 @@ def fuse(module: GraphModule, rules: Rules) -> Fused:
     remove_queries(graph)
     share_casts(graph)
     reuse_gradients(graph)
-    return Fused(_function(module), tuple(each.what for _, each in decisions if each.fused))
+    load = _loader(module)
+    return Fused(load(lambda each: each), load, tuple(each.what for _, each in decisions if each.fused))
 
 
 @dataclasses.dataclass
@@ -109,15 +113,20 @@ def _check_runs_eagerly(module: GraphModule) -> None:
             raise DeclinedError(f"it calls {name}, which an exception in a graph would leave in force")
 
 
-def _function(module: GraphModule) -> Callable[..., Any]:
+def _loader(module: GraphModule) -> Load:
     """Return a graph's code, which keeps none of its example values alive."""
     # Dynamo goes on to read the inputs of its own graph.
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     owner = module if graph.find_nodes(op="get_attr") else None
     switches = _close_autocasts(graph)
-    code = graph.python_code("self")
-    exec(code.src, namespace := dict(code.globals))
+    return functools.partial(_load, graph.python_code("self"), owner, switches)
+
+
+def _load(
+    code: PythonCode, owner: GraphModule | None, switches: bool, replace: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    exec(code.src, namespace := {name: replace(each) for name, each in code.globals.items()})
     forward = functools.partial(namespace["forward"], owner)
 
     def restoring(*inputs: Any) -> Any:

@@ -65,7 +65,8 @@ def channel_norms() -> Iterator[Pass]:
         forward, *backward = passes(channels.batch_norm, input, **state, training=True, **given)
         yield from (forward, *backward, *(across_ranks(forward, *backward) if backward else ()))
         # A traced call stores the variance, and leaves the running statistics to its caller.
-        yield CHANNELS.forward_pass(CHANNELS.untracked(forward.norm), forward.inputs, statistics=True)
+        inputs, untracked = CHANNELS.untracked(forward.inputs, forward.norm)
+        yield CHANNELS.forward_pass(untracked, inputs, statistics=True)
         if "post_residual" not in given:
             yield from passes(channels.instance_norm, input, **state, **given)
 

@@ -11,13 +11,12 @@ import torch
 from wavenorm._core.schedule import Pass
 from wavenorm._core.target import Target
 from wavenorm._dispatch.modes import KERNEL_DTYPES
-from wavenorm._functions import bind
+from wavenorm._functions import bind, passes_of
 from wavenorm._gemm import op
 from wavenorm._gemm.dequantize import DEQUANTIZE, Dequantize, as_input
 from wavenorm._gemm.linear import as_gemm, linear
 from wavenorm._gemm.problem import from_text, to_text
 from wavenorm._gemm.tiles import tilings
-from wavenorm._plan import passes_of
 from wavenorm._rownorm.quant.formats import ELEMENTS, INT4, MXFP4, MXFP8, NVFP4, Quant
 from wavenorm._rownorm.unnormed import quantize
 from wavenorm._verify.candidates.grid import (

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from wavenorm._core.schedule import Pass
 from wavenorm._dispatch.modes import KERNEL_DTYPES
-from wavenorm._functions import bind
-from wavenorm._plan import passes_of
+from wavenorm._functions import bind, passes_of
 
 Arguments = dict[str, Any]
 # Added to a multiple of 8, these give sizes of each alignment.

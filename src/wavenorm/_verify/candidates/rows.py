@@ -13,8 +13,7 @@ from wavenorm._core.activations import ACTIVATIONS
 from wavenorm._core.layout import meta_of, present, without
 from wavenorm._core.operands import Shape, Stage, named
 from wavenorm._core.schedule import Pass
-from wavenorm._functions import bind
-from wavenorm._plan import passes_of
+from wavenorm._functions import bind, passes_of
 from wavenorm._rownorm import functional as rows
 from wavenorm._rownorm.operands import OPERANDS
 from wavenorm._rownorm.pair import PAIR, Pair, as_second
