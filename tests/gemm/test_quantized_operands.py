@@ -52,8 +52,8 @@ def test_each_format_of_weight(quant, m, k, n):
 
 @pytest.fixture
 def _blas_from_eight_rows(monkeypatch):
-    monkeypatch.setattr("wavenorm._gemm.linear._MIN_BLAS_ROWS", {4: 8, 8: 8})
-    monkeypatch.setattr("wavenorm._gemm.linear._MIN_BLAS_PRODUCTS", 0)
+    monkeypatch.setattr("wavenorm._gemm.by_blas._MIN_ROWS", {4: 8, 8: 8})
+    monkeypatch.setattr("wavenorm._gemm.by_blas._MIN_PRODUCTS", 0)
 
 
 @pytest.mark.usefixtures("_blas_from_eight_rows")

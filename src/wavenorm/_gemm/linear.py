@@ -1,39 +1,31 @@
 """`wavenorm.linear`, and its family for dispatch."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from wavenorm._core.activations import ACTIVATIONS, Activation
+from wavenorm._core.activations import Activation
 from wavenorm._core.checks import FLOATS, check_activation, check_tensor, float_dtype
 from wavenorm._core.errors import ArgumentError
-from wavenorm._core.layout import Metas, dense, known, only, present
+from wavenorm._core.layout import Metas, dense, only, present
 from wavenorm._core.schedule import Schedule
 from wavenorm._core.target import Target
-from wavenorm._dispatch import modes
 from wavenorm._dispatch.call import call, conformed
 from wavenorm._dispatch.family import Family, Tensors
 from wavenorm._gemm import packing, reference
+from wavenorm._gemm.by_blas import by_blas, suits_blas
 from wavenorm._gemm.capability import FP8
-from wavenorm._gemm.dequantize import dequantize
 from wavenorm._gemm.formula import Formula, Step
 from wavenorm._gemm.packing import Packing
 from wavenorm._gemm.planner import plan_gemm
 from wavenorm._gemm.problem import Gemm, Source, Term, allows_tf32
-from wavenorm._rownorm.quant.formats import ELEMENTS
 from wavenorm._rownorm.quant.quantized import Quantized
-from wavenorm._runtime.torch_private import transformed
 
 # In the order of a GEMM's terms. A prologue applies the scales of groups, and the epilogue those of rows.
 _OPERANDS = ("input", "input_groups", "weight", "weight_groups", "input_scale", "weight_scale", "bias")
 _QUANTIZED = (torch.int8, *FP8)
-_HALVES = (torch.float16, torch.bfloat16)
-# The fewest rows, by the weight's bits, and the fewest products at which dequantizing first is faster.
-_MIN_BLAS_ROWS, _MIN_BLAS_PRODUCTS = {4: 320, 8: 640}, 2**33
 _IDENTITY = Formula((Step("input"),), (0,))
 _SCALED = Formula((Step("input"), Step("input", number=1), Step("mul", (0, 1))), (2,))
 
@@ -91,49 +83,11 @@ def linear(
         out_dtype: By default the input's, or autocast's. For a `Quantized` it is bfloat16.
     """
     tensors, options = split_arguments(input, weight, bias, weight_scale, activation, out_dtype)
-    if _may_take_blas(tensors):
+    if suits_blas(tensors, options[-1]):
         inputs, resolved = conformed(LINEAR, tensors, Options(*options))
-        if _blas_is_faster(inputs, resolved):
-            return _by_blas(inputs, resolved)
+        if inputs["input"].dtype == resolved.dtype == resolved.out_dtype:
+            return by_blas(inputs, resolved.weight_packing, resolved.activation)
     return call(LINEAR, tensors, options)
-
-
-def _may_take_blas(tensors: Mapping[str, Any]) -> bool:
-    """Return whether many rows of plain floats meet a quantized weight, and nothing can want gradients."""
-    input, weight = tensors["input"], tensors["weight"]
-    if not isinstance(input, Tensor) or input.is_nested or input.dtype not in _HALVES or weight.itemsize > 1:
-        return False
-    # A stored graph may be run with gradients later, and a transform hides which tensors require them.
-    compiling = torch.compiler.is_compiling() and not (modes.exporting() or transformed())
-    if not (compiling or modes.direct(tensors.values())) or not _surely(_rows(input) >= _MIN_BLAS_ROWS[4]):
-        return False
-    trained = (getattr(each, "requires_grad", False) for each in tensors.values())
-    return not (torch.is_grad_enabled() and any(trained))
-
-
-def _blas_is_faster(inputs: Tensors, resolved: Linear) -> bool:
-    input, stored = inputs["input"], resolved.weight_packing
-    bits = 8 if stored is None else ELEMENTS[stored.element].bits
-    products = input.numel() * inputs["weight"].shape[0]
-    large = _surely(_rows(input) >= _MIN_BLAS_ROWS[bits]) and _surely(products >= _MIN_BLAS_PRODUCTS)
-    return large and input.dtype == resolved.dtype == resolved.out_dtype
-
-
-def _rows(input: Tensor) -> int:
-    return math.prod(list(input.shape[:-1]))
-
-
-def _surely(condition: bool) -> bool:
-    """Return a condition on sizes. Dynamic ones stay free of any guard."""
-    return known(condition) if torch.compiler.is_compiling() else condition
-
-
-def _by_blas(inputs: Tensors, resolved: Linear) -> Tensor:
-    input, bias = inputs["input"], inputs.get("bias")
-    weight = dequantize(inputs, resolved.weight_packing, input.dtype)
-    output = F.linear(input, weight, None if bias is None else bias.to(input.dtype))
-    output = output if resolved.activation is None else ACTIVATIONS[resolved.activation](output)
-    return output.contiguous()
 
 
 def split_arguments(
