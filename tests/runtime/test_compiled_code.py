@@ -109,7 +109,7 @@ def test_a_compiled_kernels_name_holds_its_norm_and_its_fusions():
 
 
 def test_unaligned_operands_and_heavy_epilogues_do_not_spill():
-    assert compiled("heavy_gemms", "sm_90") == [0] * 4
+    assert compiled("heavy_gemms", "sm_90") == [0] * 5
 
 
 def test_broadcast_operands_compile_and_fit_where_gfx950_copies_them_to_lds():

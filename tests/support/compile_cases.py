@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,8 @@ from wavenorm._cli.bench.ops import OPS
 from wavenorm._cli.samples import SAMPLES
 from wavenorm._core.layout import metas_of
 from wavenorm._core.target import TARGETS
+from wavenorm._gemm import planner as gemm_planner
+from wavenorm._gemm.tiles import tilings
 from wavenorm._plan import as_plan
 from wavenorm._runtime import offline
 from wavenorm._runtime.together import compile_together
@@ -137,12 +140,20 @@ def together(target):
 
 
 def heavy_gemms(target):
-    """Return the spills of GEMMs whose operands are unaligned, or whose epilogues read much."""
+    """Return the spills of GEMMs whose operands are unaligned or widened, or whose epilogues read much."""
     input, odd, int8 = empty(4096, 1024), empty(4096, 1001), empty(4096, 1001, dtype=torch.int8)
     calls = (odd, odd), (odd, int8), (wn.quantize(odd, wn.Quant(torch.int8)), int8)
     plans = [wn.plan(wn.linear, *each, target=target.name) for each in calls]
     tensors = input, input, *(empty(4096, 4096) for _ in range(3))
     plans.append(plan_traced(lambda x, w, a, b, c: F.linear(x, w) * a + b * c, tensors, target))
+    tensors = input, *(empty(4096, 1024, dtype=torch.int8) for _ in range(2))
+    # The autotuner compiles every tiling, and here the last is the deepest.
+    with mock.patch.object(gemm_planner, "tilings", lambda *given, **more: tilings(*given, **more)[-1:]):
+        plans.append(
+            plan_traced(
+                lambda x, a, b: F.linear(x, a.to(x.dtype)) * F.linear(x, b.to(x.dtype)), tensors, target
+            )
+        )
     return [each.spills for plan in plans for each in plan.compile()]
 
 

@@ -48,6 +48,11 @@ class _Reads(NamedTuple):
     right: float
     epilogue: int = 0
 
+    @property
+    def nibbles(self) -> bool:
+        """Whether the right operand is read two values to a byte."""
+        return 0 < self.right < 1
+
     def step(self, tiling: Tiling) -> int:
         """Return the bytes of one step of a tiling's main loop."""
         return int((tiling.block_m * self.left + tiling.block_n * self.right) * tiling.block_k)
@@ -166,11 +171,7 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, staged: _Reads, target: T
     def fits(each: Tiling) -> bool:
         loaded, stored_again = reads.step(each), converted.step(each)
         # Nibbles stay packed until the matrix instruction takes them.
-        sides = zip(
-            (each.block_m, each.block_n // 4 if reads.right == _NIBBLE_BYTES else each.block_n),
-            operands,
-            strict=True,
-        )
+        sides = zip((each.block_m, each.block_n // (4 if reads.nibbles else 1)), operands, strict=True)
         floats = sum(side * len(term.formula.results) for side, term in sides if term.formula.computes)
         if target.async_copy:
             shared, registers, per_thread = each.stages * loaded + stored_again, floats * each.block_k, 64
@@ -178,6 +179,10 @@ def _fitted(tiling: Tiling, gemm: Gemm, reads: _Reads, staged: _Reads, target: T
             shared = each.stages * staged.step(each) + stored_again
             registers, per_thread = floats * each.block_k + loaded // 4, 96
         threads = each.warps * target.wave
+        # Beside the most accumulators, widened weights would spill: 9 ms against 1 ms for two of int8.
+        full = target.async_copy and each.block_m * each.block_n * gemm.accumulators >= 128 * threads
+        if full and each.block_n * each.block_k * converted.right > 128 * threads:
+            return False
         return shared <= target.shared_bytes - _RESERVED_BYTES and registers <= per_thread * threads
 
     def holds_accumulators(each: Tiling) -> bool:
