@@ -88,6 +88,8 @@ def kernel_name(kernel: str, *words: str | None) -> str:
 def sum_launch(sums: Mapping[str, Sum], programs: int, target: Target) -> Launch:
     """Sum each name's partial results into the tensor of that name."""
     refs, arrays, blocks = [], [], 0
+    # Triton compiles a kernel for each class of an array's counts, but not of `programs`.
+    common = math.gcd(*(each.per_program for each in sums.values())) or 1
     threads = MIN_WAVES * target.wave
     for name, each in sums.items():
         # Latency sets this kernel's time, so each thread loads its share at once.
@@ -98,15 +100,17 @@ def sum_launch(sums: Mapping[str, Sum], programs: int, target: Target) -> Launch
             TensorRef(pointer, (each.size,), (step,), (unit,), (1,))
             for pointer, step in ((partial(name), 1), (name, each.stride))
         ]
-        arrays.append(Partials(each.per_program, each.fixed, *tile))
+        arrays.append(Partials(each.per_program // common, each.fixed, *tile))
         blocks = max(blocks, ceil_div(each.size, tile[1]))
-    arguments = {"tensors": tuple(refs), "arrays": tuple(arrays), "programs": programs}
+    arguments = {"tensors": tuple(refs), "arrays": tuple(arrays), "programs": programs * common}
     module, options = "wavenorm._kernels.sum_partials", register_limit(128, target)
     return Launch("sum_partials", (blocks, len(sums)), MIN_WAVES, tile, module, arguments, options)
 
 
 def team_slots(count: int, like: TensorMeta, target: Target) -> tuple[TensorMeta, Launch]:
     """Return the scratch tensor that `SLOTS` addresses, and an empty sum that clears it."""
+    # One kernel then clears any count.
+    count += -count % 16
     clear = redirected(sum_launch({"slots": Sum(count)}, 0, target), partial("slots"), "slots")
     # A team reads its input before it waits, so everything earlier must be done when this starts.
     return dense((count,), torch.int64, like.device), dataclasses.replace(clear, _early=False)
