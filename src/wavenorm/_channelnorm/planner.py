@@ -139,12 +139,7 @@ def plan_apply_backward(norm: ChannelNorm, inputs: Metas, outputs: Metas, target
 
 
 def _apply_backward(grid: Grid, refs: Mapping[str, TensorRef]) -> Launch:
-    dtypes = {name: meta.dtype for name, meta in grid.problem.tensors.items()}
-    # After a ReLU the residual's gradient is grad_z to the bit, which saves reading the output again.
-    reused = (
-        grid.problem.norm.activation == "relu" and dtypes.get("grad_post_residual") == dtypes["grad_output"]
-    )
-    if reused:
+    if reused := grid.problem.stores_grad_z:
         refs = {**without(refs, "output"), "grad_output": refs["grad_post_residual"]}
     refs = without(refs, "grad_post_residual")
     # A loop pays where a thread has many channels' coefficients to load, or programs store partial sums.

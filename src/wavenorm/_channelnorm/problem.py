@@ -46,6 +46,13 @@ class ChannelProblem:
         """Whether this is the backward pass."""
         return "grad_output" in self.tensors
 
+    @property
+    def stores_grad_z(self) -> bool:
+        """Whether the residual's gradient is grad_z to the bit, which saves reading the output again."""
+        stored = self.tensors.get("grad_post_residual")
+        is_exact = stored is not None and stored.dtype == self.tensors["grad_output"].dtype
+        return is_exact and self.norm.activation == "relu"
+
     @functools.cached_property
     def _across(self) -> list[bool]:
         """For each full-size tensor that is not broadcast, whether it is dense along the rows."""

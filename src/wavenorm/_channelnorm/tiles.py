@@ -103,7 +103,7 @@ def team_tilings(problem: ChannelProblem, target: Target) -> list[Tiling]:
     """
     # An interleaved tile has a few values of many sets, so its team would be the whole grid. And where
     # two launches hand on the residual's gradient, they read no more: 1.42x a copy against 1.50x.
-    if problem.interleaved or (problem.norm.activation == "relu" and "grad_post_residual" in problem.tensors):
+    if problem.interleaved or problem.stores_grad_z:
         return []
     chunks = _CHUNKS // 2 if problem.backward else _CHUNKS
     small = _team_tiling(problem, chunks, _REGISTERS // 2, target)
