@@ -38,7 +38,7 @@ LAYERS = [
     {"_runtime"},
     {"_dispatch", "_modules"},
     {"_rownorm", "_channelnorm"},
-    {"_gemm", "compat", "nn", "ops"},
+    {"_gemm", "_routing", "compat", "nn", "ops"},
     {"_functions", "_rewrite"},
     {"_plan", "_patch"},
     {"_verify"},

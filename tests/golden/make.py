@@ -125,6 +125,28 @@ class Dequantizing(torch.nn.Module):
         return (input @ codes.float().T * 0.01).relu()
 
 
+class Traceable(torch.nn.Module):
+    """Each kind of call that `torch.fx.symbolic_trace` records."""
+
+    def __init__(self):
+        super().__init__()
+        self.batch, self.layer = wn.nn.BatchNorm1d(4, momentum=None), wn.nn.LayerNorm(32, activation="gelu")
+
+    def forward(self, input, weight):
+        hidden, total = wn.add_rms_norm(
+            self.layer(self.batch(input)), input, 32, weight[0], weight_offset=1.0
+        )
+        both = wn.layer_norm_quant(hidden, 32, quant=wn.Quant(torch.int8), residual=total, keep_output=True)
+        scale = wn.quantize(hidden, wn.Quant(torch.int8, group_size=16), smooth_scale=weight[1]).scale
+        return both.scale, both.residual, both.output, scale, wn.group_norm(total, 2, activation="silu")
+
+
+def traced():
+    graph, arguments = torch.fx.symbolic_trace(Traceable()), (torch.randn(2, 4, 32), torch.randn(2, 32))
+    with torch.no_grad():
+        return {"graph": graph, "arguments": arguments, "results": graph(*arguments)}
+
+
 def training(input, weight):
     """A traced step holds the backward operators."""
     leaves = input.detach().requires_grad_(), weight.detach().requires_grad_()
@@ -164,7 +186,7 @@ def main():
     torch.manual_seed(0)
     lines = (f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in interface.describe().items())
     (folder / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    for make in (modules, patched, blocks, quantized):
+    for make in (modules, patched, blocks, quantized, traced):
         torch.save(make(), folder / f"{make.__name__}.pt")
     input, weight = torch.randn(2, 4, 32), torch.randn(16, 32) / 4
     export(Inference(), (input, weight), folder / "inference.pt")

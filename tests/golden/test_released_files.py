@@ -102,6 +102,13 @@ def test_pickled_formats_and_codes_keep_their_meaning(release):
 
 
 @each_release
+@torch.no_grad()
+def test_pickled_symbolic_traces_still_run(release):
+    stored = load(release / "traced.pt")
+    assert_same(stored["graph"](*stored["arguments"]), stored["results"])
+
+
+@each_release
 def test_exported_programs_run_every_operator(release, launches):
     called = []
     for path in release.glob("*.pt2"):

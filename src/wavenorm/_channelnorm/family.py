@@ -1,18 +1,12 @@
 """The channel norms as dispatch sees them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from wavenorm._channelnorm import buffers, checks, counterpart, operands, planner, reference
 from wavenorm._channelnorm.norm import ChannelNorm, Options
 from wavenorm._core.layout import without
 from wavenorm._dispatch.family import Family
-
-
-def _statistics(norm: ChannelNorm, present: Collection[str]) -> tuple[str, ...]:
-    """The operator of release 0.1.0 asks for the variance by passing running statistics that do not move."""
-    asked = "running_var" in present and not norm.use_running_stats and norm.momentum is None
-    return ("mean", "rstd", "variance") if norm.gives_variance or asked else ("mean", "rstd")
 
 
 def _untracked(inputs: Mapping[str, Any], norm: ChannelNorm) -> tuple[Mapping[str, Any], ChannelNorm]:
@@ -30,7 +24,7 @@ CHANNELS = Family(
     resolve=checks.resolve,
     check=checks.check,
     autocast_op=lambda kind: f"aten::{kind}_norm",
-    statistics=_statistics,
+    statistics=lambda norm, _: ("mean", "rstd", "variance") if norm.gives_variance else ("mean", "rstd"),
     forward_outputs=buffers.forward_outputs,
     plan_forward=planner.plan_forward,
     saved=lambda norm, present: [*operands.saved(norm, present), "mean", "rstd"],

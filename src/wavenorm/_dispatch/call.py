@@ -211,7 +211,10 @@ def _records_writes(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _call_by_name(name: str, tensors: Mapping[str, Any], options: tuple[Any, ...]) -> Any:
-    """Stand for `call` in a graph of `torch.fx.symbolic_trace`, which can hold only plain values."""
+    """Stand for `call` in a graph of `torch.fx.symbolic_trace`, which can hold only plain values.
+
+    Pickles store its path and the options by position, so those stay.
+    """
     return call(FAMILIES[name], dict(tensors), options)
 
 

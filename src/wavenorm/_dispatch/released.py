@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from wavenorm._core.checks import check_activation
-from wavenorm._core.layout import only
+from wavenorm._core.layout import only, without
 from wavenorm._dispatch import traced
 from wavenorm._dispatch.family import FAMILIES, Norm
 from wavenorm._dispatch.spec import from_fields
@@ -18,8 +18,8 @@ from wavenorm._dispatch.spec import from_fields
 Arguments = dict[str, Any]
 
 _PARAMETERS = ("weight", "bias", "input_bias", "mod_scale", "mod_shift")
-_ROW_OPERANDS = ("input", "residual", *_PARAMETERS, "gate", "post_residual")
-_CHANNEL_OPERANDS = ("input", "post_residual", *_PARAMETERS, "running_mean", "running_var")
+ROW_OPERANDS = ("input", "residual", *_PARAMETERS, "gate", "post_residual")
+CHANNEL_OPERANDS = ("input", "post_residual", *_PARAMETERS, "running_mean", "running_var")
 _RESULT = "ScalarType out_dtype, MemoryFormat memory_format"
 _ROW = (
     "bool centred, int start, int stop, int groups, float eps, float weight_offset, ScalarType? rounding, "
@@ -53,7 +53,14 @@ def _tensors(given: Arguments) -> dict[str, torch.Tensor]:
 
 def _forward(family: str, *outputs: str) -> Callable[[Arguments], Any]:
     def adapter(given: Arguments) -> Any:
-        found = traced.forward(FAMILIES[family], _tensors(given), _norm(family, given))
+        tensors, norm = _tensors(given), _norm(family, given)
+        # Running statistics that are not used ask for the variance, with which the graph moves them.
+        if "running_var" in tensors and not given["frozen"]:
+            tensors, norm = (
+                without(tensors, "running_mean", "running_var"),
+                norm._replace(gives_variance=True),
+            )
+        found = traced.forward(FAMILIES[family], tensors, norm)
         results = [found[name] if name in found else traced.nothing(given["input"]) for name in outputs]
         return tuple(results) if len(results) > 1 else results[0]
 
@@ -96,14 +103,14 @@ def _optional(*names: str) -> str:
 
 def define() -> None:
     """Define the six."""
-    four, row = "(Tensor, Tensor, Tensor, Tensor)", f"Tensor input, {_optional(*_ROW_OPERANDS[1:])}"
+    four, row = "(Tensor, Tensor, Tensor, Tensor)", f"Tensor input, {_optional(*ROW_OPERANDS[1:])}"
     _define("row_norm", f"{row}, {_ROW}", four, _forward("row_norm", "output", "sum", "mean", "rstd"))
     _define(
         "row_norm_backward",
-        f"Tensor grad_output, Tensor? grad_sum, Tensor input, {_optional(*_ROW_OPERANDS[2:], 'mean')}, "
+        f"Tensor grad_output, Tensor? grad_sum, Tensor input, {_optional(*ROW_OPERANDS[2:], 'mean')}, "
         f"{_REQUEST}, bool bends, {_ROW}",
         "Tensor[]",
-        _backward("row_norm", _ROW_OPERANDS),
+        _backward("row_norm", ROW_OPERANDS),
     )
     _define(
         "row_norm_quant",
@@ -113,7 +120,7 @@ def define() -> None:
     )
     _define(
         "channel_norm",
-        f"Tensor input, {_optional(*_CHANNEL_OPERANDS[1:])}, {_CHANNEL}",
+        f"Tensor input, {_optional(*CHANNEL_OPERANDS[1:])}, {_CHANNEL}",
         four,
         _forward("channel_norm", "output", "mean", "rstd", "variance"),
     )
@@ -122,7 +129,7 @@ def define() -> None:
         f"Tensor grad_output, Tensor input, {_optional('post_residual', 'output', *_PARAMETERS)}, "
         f"Tensor mean, {_REQUEST}, {_CHANNEL}",
         "Tensor[]",
-        _backward("channel_norm", _CHANNEL_OPERANDS),
+        _backward("channel_norm", CHANNEL_OPERANDS),
     )
     _define(
         "linear",
