@@ -256,6 +256,46 @@ def test_the_module_is_guarded_under_another_name():
         assert_original(module, x)
 
 
+@each_mode
+@pytest.mark.parametrize("name", ["__code__", "__defaults__", "__kwdefaults__"])
+def test_a_function_that_is_reloaded_in_place_is_guarded(name, gradients):
+    def norm(x, eps=1e-5, *, offset=0.0):
+        return F.rms_norm(x, (24,), eps=eps + offset)
+
+    def reloaded(x, eps=0.5, *, offset=0.5):
+        return F.layer_norm(x, (24,), eps=eps + offset)
+
+    module, report = patched(lambda self, x: norm(x))
+    with torch.set_grad_enabled(gradients):
+        assert_original(module, x := randn(3, 24))
+        setattr(norm, name, getattr(reloaded, name))
+        assert_original(module, x)
+    assert report.patched == [""]
+
+
+def either_axis(self, x, scale):
+    y = F.rms_norm(x, (24,))
+    try:
+        return y * (1 + scale)
+    except RuntimeError:
+        return y * (1 + scale[:, None])
+
+
+def unscaled_if_need_be(self, x, scale):
+    y = F.rms_norm(x, (24,))
+    with contextlib.suppress(RuntimeError):
+        y = y * (1 + scale)
+    return y
+
+
+@pytest.mark.parametrize("forward", [either_axis, unscaled_if_need_be])
+@pytest.mark.parametrize("batches", [(3, 5), (5, 3)])
+def test_an_error_that_the_module_catches_is_still_caught(forward, batches):
+    module, _ = patched(forward)
+    for batch in batches:
+        assert_original(module, randn(batch, 3, 24), randn(batch, 24))
+
+
 def test_a_module_that_logs_is_patched():
     def forward(self, x):
         if x.dim() > 5:

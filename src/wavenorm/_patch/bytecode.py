@@ -27,6 +27,7 @@ from wavenorm._patch.guards import Opaque, guard_of
 # These stand among the names, and no Python name has a space.
 _EXACT_CLASS, _UNREAD, _IDENTITY = "an exact class", "unread code", "an identity test"
 _UNGUARDED, _GLOBAL_WRITE, _INTROSPECTION = "unguarded state", "a global write", "an introspection"
+_HANDLER = "a handler"
 CHANGES_GLOBALS = "it changes a variable outside the module"
 _REFUSALS = {
     "random": "it may draw random numbers",
@@ -92,6 +93,11 @@ class Scan:
         """Whether the code names a reduction that a norm may be made of."""
         return any(map(_REDUCTION.fullmatch, self.names))
 
+    @property
+    def catches(self) -> bool:
+        """Whether the code may catch an error, which some sizes could raise and others not."""
+        return not self.names.isdisjoint((_HANDLER, "suppress"))
+
     def snapshot(self) -> GlobalGuards:
         """Return guards on the variables and the settings that the code names, as they are now."""
         settings = {getter for name in self.names for getter in SETTINGS.get(name, ())}
@@ -152,7 +158,11 @@ class Scan:
                 self._guard(holder, name, value)
             self._waiting.append((value, False))
         self._hold(vars(builtins).get(name) for name in loaded if name not in function.__globals__)
-        self._hold((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
+        self._hold((function.__defaults__, function.__kwdefaults__))
+        # A notebook that reloads a file replaces these in place.
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, name) is not None:
+                self._variables[id(function), name] = functools.partial(getattr, function, name)
 
     def _hold(self, values: Iterable[Any]) -> None:
         """Take objects whose places do not change, though their contents may."""
@@ -281,6 +291,8 @@ def _unnamed_effects(steps: list[dis.Instruction]) -> Iterator[str]:
     for index, step in enumerate(steps):
         if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             yield _GLOBAL_WRITE
+        elif step.opname == "PUSH_EXC_INFO" and steps[index + 1].opname != "WITH_EXCEPT_START":
+            yield _HANDLER
         # After a jump, the constant is only the last branch of a conditional operand.
         elif step.opname == "IS_OP" and (step.is_jump_target or steps[index - 1].opname != "LOAD_CONST"):
             yield _IDENTITY

@@ -63,7 +63,7 @@ class GlobalGuards:
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to check, as for most norms."""
+        """Whether there is nothing to check, as for torch's own norms."""
         return not (self._getters or self._views or self.tests_identity)
 
     def _read(self) -> list[Any]:

@@ -45,7 +45,7 @@ class Tracer(TorchFunctionMode):
         self.scan = bytecode.Scan(module, forward)
         self.globals = GlobalGuards((), ())
         # Whether other sizes or strides of the arguments might have given another graph.
-        self.specialized = False
+        self.specialized = self.scan.catches
         # Whether it reduced anything, as far as it got.
         self.reduces = False
         self._given: dict[str, Any] = {}
@@ -88,6 +88,8 @@ class Tracer(TorchFunctionMode):
                     fake.__class__ = kind
                 # Whether a cast or `contiguous` returns its input depends on the strides.
                 self.specialized |= self.globals.tests_identity
+        if any(node.op.startswith("call") and not node.meta for node in self.graph.nodes):
+            raise Untraceable("it catches an error of one of its steps")
         if any(guard_of(before) != guard_of(after) for before, after in self._lists):
             raise Untraceable("it changes one of its lists")
         leaves = result if type(result) is tuple else (result,)
