@@ -47,6 +47,21 @@ def test_a_call_with_buffers_skips_the_operator():
     assert torch.equal(out, norm(x, weight))
 
 
+@pytest.mark.parametrize(
+    "view", [lambda b: b[1], lambda b: b[2, :, :], lambda b: b.flatten(0, 1)[-b.shape[1] :]]
+)
+def test_a_buffer_may_start_at_an_offset_that_depends_on_a_dynamic_size(view):
+    def into(x, weight, buffers):
+        wn.rms_norm(x, 32, weight, out=view(buffers))
+
+    compiled, weight = torch.compile(into, fullgraph=True, dynamic=True), randn(32)
+    for rows in (6, 9):
+        x, ours, expected = randn(rows, 32), (buffers := randn(3, rows, 32)), buffers.clone()
+        compiled(x, weight, ours)
+        into(x, weight, expected)
+        assert torch.equal(ours, expected)
+
+
 def test_a_static_call_is_planned_once_for_each_alignment(monkeypatch, launches):
     compiled, weight, memory = torch.compile(norm, fullgraph=True), randn(32), randn(6 * 32 + 1)
     aligned, unaligned = memory[:-1].view(6, 32), memory[1:].view(6, 32)

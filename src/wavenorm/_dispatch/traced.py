@@ -11,7 +11,7 @@ from wavenorm._dispatch.family import Family, Norm, Tensors, Wanted
 from wavenorm._dispatch.spec import Spec, read, write
 from wavenorm._runtime.cache import plan_cache
 from wavenorm._runtime.launch import Executable
-from wavenorm._runtime.torch_private import replace_in_inductor
+from wavenorm._runtime.torch_private import keep_offsets_in_inductor, replace_in_inductor
 
 NAME, INTO = "wavenorm::fused", "wavenorm::fused_into"
 # Its outputs' strides follow from its inputs', so a compiler must keep those.
@@ -124,6 +124,7 @@ def _fake(tensors: list[torch.Tensor], text: str) -> list[torch.Tensor]:
 
 def _fake_into(_tensors: list[torch.Tensor], _out: list[torch.Tensor], _text: str) -> None:
     replace_in_inductor(torch.ops.wavenorm.fused_into.default, _COMPILED, "call_site_into")
+    keep_offsets_in_inductor()
 
 
 torch.library.define(NAME, "(Tensor[] tensors, str spec) -> Tensor[]", tags=TAGS)

@@ -65,6 +65,7 @@ ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "
 # How the names of calls start that take no tensor, and yet change no state.
 INERT_CALLS = ("_log_api", "_check", "_assert", "sym_", "_constrain")
 _CUDAGRAPH_TREES = "torch._inductor.cudagraph_trees"
+_LOWERING = "torch._inductor.lowering"
 _CUSTOM_CODEGEN = "torch._inductor.codegen.custom_extern_kernel_codegen"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
@@ -215,6 +216,8 @@ def eager_capture() -> Any:
     others = {"optimize_ddp": False, "error_on_recompile": False, "use_numpy_random_stream": True}
     # Marking each call for the profiler costs the host a tenth of what the guards do.
     others |= {"record_runtime_overhead": False}
+    # `swap_tensors`, which `Module.to` may use, refuses a parameter that has a weak reference.
+    others |= {"invalidate_compile_context_weakrefs": True}
     stack.enter_context(dynamo_config.patch({**guards, **limits, **others}))
     # Sizes that happen to be equal at the first call must not become one symbol.
     stack.enter_context(shapes_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
@@ -314,6 +317,22 @@ def replace_in_inductor(op: Any, module: str, factory: str) -> None:
         writeline(f"{node.get_name()} = {site}({', '.join(lists)})")
 
     registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = registry.CustomCodegen(python=write)
+
+
+def keep_offsets_in_inductor() -> None:
+    """Let an operator write into a view such as `buffers[1]`, whose symbolic offset Inductor takes for 0.
+
+    This does nothing until Inductor is imported.
+    """
+
+    def offset(*_: Any) -> Any:
+        from torch._inductor.virtualized import V
+
+        value = V.graph.current_node.meta["val"]
+        return value.node.expr if isinstance(value, torch.SymInt) else value
+
+    if (lowering := sys.modules.get(_LOWERING)) is not None:
+        lowering.lowerings.setdefault(torch.ops.aten.sym_storage_offset.default, offset)
 
 
 def reset_cudagraphs() -> None:
