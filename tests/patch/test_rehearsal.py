@@ -99,6 +99,47 @@ def test_a_rehearsal_changes_nothing(rehearsed):
     torch.testing.assert_close(model[0].norm.weight.grad, twin[0].norm.weight.grad, rtol=1e-4, atol=1e-4)
 
 
+def test_a_constant_weight_leaves_no_fake_tensor_in_autocasts_cache():
+    weight = nn.Parameter(torch.eye(16, device=DEVICE))
+    constant = torch.compiler.assume_constant_result(lambda: weight)
+
+    class Projected(Rows):
+        def forward(self, x):
+            return F.linear(super().forward(x), constant())
+
+    model, _, report = stack(Projected)
+    with torch.autocast(weight.device.type, torch.bfloat16):
+        assert type(model(leaf(2, 3, 16))) is torch.Tensor
+    assert len(report.fused) == 2
+
+
+def test_a_function_that_is_allowed_in_graphs_is_not_rehearsed(monkeypatch):
+    @torch.compiler.allow_in_graph
+    def counted(x):
+        calls.append(None)
+        return x + 1
+
+    class Counting(Rows):
+        def forward(self, x):
+            return counted(super().forward(x))
+
+    counts = []
+    for rehearse in (captures.rehearse, lambda *_: []):
+        calls = []
+        monkeypatch.setattr(captures, "rehearse", rehearse)
+        stack(Counting)[0](leaf(2, 3, 16))
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_a_captured_blocks_parameters_can_be_swapped():
+    model, _, _ = stack(Rows)
+    model(leaf(2, 3, 16))
+    for each in model.parameters():
+        torch.utils.swap_tensors(each, nn.Parameter(torch.ones_like(each)))
+        assert each.eq(1).all()
+
+
 @pytest.mark.gpu
 def test_a_first_backward_pass_finds_its_kernels_compiled():
     script = """if True:

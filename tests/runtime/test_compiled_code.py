@@ -68,9 +68,9 @@ def test_new_image_and_batch_sizes_compile_only_a_few_kernels():
     assert max(compiled("images", "sm_90").values()) <= 12
 
 
-def test_an_expected_pass_compiles_only_beside_one_that_must():
+def test_an_expected_pass_compiles_only_beside_one_that_must_and_no_fault_lasts():
     both = ["row_backward_rms_norm_single_pass", "row_forward_rms_norm_single_pass"]
-    assert compiled("together", "sm_90") == [both, [], []]
+    assert compiled("together", "sm_90") == [both, [], [], ["row_forward_layer_norm_single_pass"]]
 
 
 def test_a_kernels_cache_key_does_not_depend_on_what_ran_before_it():

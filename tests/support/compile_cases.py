@@ -135,6 +135,10 @@ def together(target):
         for plan, expected in calls:
             names.append([])
             compile_together([plan._schedule()], lambda expected=expected: [expected._schedule()])
+        names.append([])
+        with mock.patch.object(triton.compiler.ASTSource, "make_ir", side_effect=OSError("the disk is full")):
+            compile_together([other._schedule()])
+        offline.compile_launch(other.launches[0], other._buffers, target)
     assert warnings.filters == filters
     return [sorted(each) for each in names]
 

@@ -26,26 +26,37 @@ def compile_together(schedules: Iterable[Schedule], expected: Expected = tuple) 
 
 
 class _Pool(ThreadPoolExecutor):
-    """Triton's threads would leave each other's filters for warnings in place, so `after` restores them."""
+    """Threads that leave Triton's caches and Python's filters for warnings as they would be without them."""
 
     def __init__(self, after: contextlib.ExitStack) -> None:
-        super().__init__()
-        self._after, self._started = after, False
+        import triton
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        # That makes Python show its warnings again, so it waits until there is something to compile.
-        if not self._started:
-            self._started = True
+        super().__init__()
+        # Its code generator changes the filters, and its threads would keep each other's changes.
+        self._after, self._saves_filters = after, triton.__version__.startswith("3.6")
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any) -> Future[Any]:  # type: ignore[override]
+        # Saving them makes Python show its warnings again, so it waits until there is something to compile.
+        if self._saves_filters:
+            self._saves_filters = False
             self._after.enter_context(warnings.catch_warnings())
-        return super().submit(fn, *args, **kwargs)
+        return super().submit(_or_none, fn, *args)
+
+
+def _or_none(function: Callable[..., Any], *args: Any) -> Any:
+    """Triton 3.7 would keep a compile's error for good. None makes the launch compile, and raise, itself."""
+    with contextlib.suppress(Exception):
+        return function(*args)
+    return None
 
 
 def _compile(pool: Executor, schedules: Iterable[Schedule], expected: Expected) -> None:
     from triton import AsyncCompileMode
 
     with AsyncCompileMode(pool):
-        started = _start(schedules)
-        for future in dict.fromkeys(started and started + _start(expected())):
+        if started := _start(schedules):
+            started += _start(expected())
+        for future in dict.fromkeys(started):
             # Triton 3.6 runs a C compiler for each launcher, and keeps the result on disk.
             for flat in (False, True):
                 pool.submit(_build_launcher, future.result(), flat)

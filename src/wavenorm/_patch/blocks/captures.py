@@ -80,8 +80,11 @@ class Captures:
 
 def _compile_kernels(fused: Fused, inputs: Sequence[Any]) -> None:
     # The index of the CPU is -1, which leaves the current GPU as it is.
-    with torch.cuda.device(
-        max((each.get_device() for each in inputs if isinstance(each, torch.Tensor)), default=-1)
+    with (
+        _LOCK,
+        torch.cuda.device(
+            max((each.get_device() for each in inputs if isinstance(each, torch.Tensor)), default=-1)
+        ),
     ):
         compile_together(rehearse(fused.load, inputs))
 
