@@ -71,6 +71,18 @@ def test_one_capture_serves_every_layer_and_size(made, launches):
     assert repr(report).splitlines()[1:] == ["5 blocks fused", "  * (5): LayerNorm + residual, GLU"]
 
 
+def test_a_sum_whose_strides_no_kernel_gives_is_named_as_the_reason():
+    class Transposed(Block):
+        def forward(self, x):
+            return self.up(self.norm(self.mix(x.transpose(0, 1).contiguous()).transpose(0, 1) + x))[..., :16]
+
+    model, twin, report = stack(Transposed)
+    for _ in range(2):
+        assert_alike(model, twin, leaf(2, 3, 16))
+        assert all("put the contiguous term first" in each for each in report.unfused.values())
+    assert len(report.unfused) == 5
+
+
 def test_copies_and_pickles_stay_fused_until_they_are_unpatched(launches):
     model, twin, _ = stack()
     model(x := leaf(2, 3, 16))

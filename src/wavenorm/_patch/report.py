@@ -66,9 +66,9 @@ class PatchReport:
         lines = [f"{len(self.patched)} norms patched, {len(skipped)} skipped", *grouped(skipped.items())]
         if fused:
             calls = ((name, _counted(each)) for name, each in fused.items())
-            lines += [f"{len(fused)} blocks fused", *grouped(calls)]
+            lines += [f"{_blocks(len(fused))} fused", *grouped(calls)]
         if unfused:
-            lines += [f"{len(unfused)} blocks not fused", *grouped(unfused.items())]
+            lines += [f"{_blocks(len(unfused))} not fused", *grouped(unfused.items())]
         if any(map(has_own_captures, self._blocks.values())):
             lines.append(wrapped(_OWN_CAPTURES))
         return "\n".join(lines)
@@ -87,3 +87,7 @@ def _counted(calls: tuple[str, ...]) -> str:
 
 
 pytree.register_dataclass(PatchReport, serialized_type_name="wavenorm.PatchReport")
+
+
+def _blocks(count: int) -> str:
+    return "1 block" if count == 1 else f"{count} blocks"

@@ -14,7 +14,7 @@ from wavenorm._dispatch import modes
 from wavenorm._modules.classes import REASON
 from wavenorm._modules.wrappers import set_class
 from wavenorm._patch.blocks.captures import MISS, Captures
-from wavenorm._patch.blocks.graph import NO_GAIN, Fused, Rules
+from wavenorm._patch.blocks.graph import GAINLESS, Fused, Rules
 from wavenorm._patch.host_policy import BLOCK_TOO_SMALL, is_small_block
 from wavenorm._patch.replaced import original_class, patched_class
 from wavenorm._rewrite.graph.decision import DeclinedError
@@ -45,13 +45,13 @@ class _State:
     interrupted: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
     # The graph that the latest forward pass ran.
     latest: Fused | None = None
-    # The kinds of call that have nothing to gain. Even a look at the caches would slow those.
-    gainless: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
+    # The kinds of call that have nothing to gain, and why. Even a look at the caches would slow those.
+    gainless: dict[tuple[Any, ...], str] = dataclasses.field(default_factory=dict)
 
     def forget_if_outdated(self) -> None:
         """Start again if one of its modules' classes has another `forward`."""
         if any(each.forward is not forward for each, forward in self.forwards):
-            self.caches, self.own, self.forwards, self.gainless = {}, {}, (), set()
+            self.caches, self.own, self.forwards, self.gainless = {}, {}, (), {}
 
     @property
     def has_captures(self) -> bool:
@@ -92,7 +92,7 @@ def block_class(original: Any, preserve_format: bool) -> Any:
         kind = (self.training, torch.is_grad_enabled(), *map(_kind, given))
         state.forget_if_outdated()
         if kind in state.gainless:
-            state.latest, self.__dict__[REASON] = None, NO_GAIN
+            state.latest, self.__dict__[REASON] = None, state.gainless[kind]
             return original.forward(self, *args, **kwargs)
         return _call(preserve_format, state, kind, _Call(original.forward, self, args, kwargs))
 
@@ -144,8 +144,8 @@ def _call(preserve_format: bool, state: _State, plain_kind: tuple[Any, ...], cal
         # Only now is it known that the call itself was not at fault.
         if lasting is not None:
             lasting.refusal = reason
-        if lasting is not None and reason == NO_GAIN and not state.has_captures:
-            state.gainless.add(plain_kind)
+        if lasting is not None and reason in GAINLESS and not state.has_captures:
+            state.gainless[plain_kind] = reason
     if not recomputing:
         (state.interrupted.add if reason and lasting is None else state.interrupted.discard)(kind)
         state.latest, block.__dict__[REASON] = fused, reason

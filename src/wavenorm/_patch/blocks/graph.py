@@ -25,6 +25,10 @@ from wavenorm._rewrite.norms.profit import for_autocast, is_channels_last
 from wavenorm._runtime.torch_private import ENTER_AUTOCAST, EXIT_AUTOCAST, INERT_CALLS, OWN_OPS, SET_GRAD
 
 NO_GAIN = "its norms have no neighbour to take"
+_STRIDES = (
+    "its sum or its result has strides that no memory format gives; in a sum, put the contiguous term first"
+)
+GAINLESS = (NO_GAIN, _STRIDES)
 
 
 class Rules(NamedTuple):
@@ -55,7 +59,7 @@ def fuse(module: GraphModule, rules: Rules) -> Fused:
             raise DeclinedError(f"a norm in it cannot be rewritten: {decision.reason}")
     if not policy.gains:
         declined = (decision.reason for _, decision in decisions if not decision.fused)
-        raise DeclinedError(next(declined, NO_GAIN))
+        raise DeclinedError(next(declined, _STRIDES if policy.was_offered_gains else NO_GAIN))
     remove_queries(graph)
     share_casts(graph)
     reuse_gradients(graph)
@@ -67,6 +71,8 @@ def fuse(module: GraphModule, rules: Rules) -> Fused:
 class _Policy:
     rules: Rules
     gains: bool = False
+    # Only its strides can stop a match that `adapt` has taken.
+    was_offered_gains: bool = False
 
     def adapt(self, match: Match) -> Match:
         if match.has("dropout_p") and not self.rules.fuses_dropout:
@@ -74,6 +80,7 @@ class _Policy:
         # Eager code may hook a sum that it keeps, which the norm's share of the gradient would bypass.
         if match.trains and storages(match.others.get("sum")) & analysis(match.result.graph).returned:
             raise DeclinedError("its sum leaves the block")
+        self.was_offered_gains |= _saves_a_launch(match)
         match, input = for_autocast(match), value(match.input)
         if not self.rules.preserve_format or match.is_row or input.dim() < 4:
             return match
@@ -86,10 +93,12 @@ class _Policy:
     def approve(self, match: Match) -> str:
         if (reason := modes.unsupported_device(value(match.input).device.type)) is not None:
             raise DeclinedError(reason)
-        self.gains |= match.takes_bias or not all(
-            is_view(each) or _in_patched_norm(each) for each in match.steps
-        )
+        self.gains |= _saves_a_launch(match)
         return "it saves a launch"
+
+
+def _saves_a_launch(match: Match) -> bool:
+    return match.takes_bias or not all(is_view(each) or _in_patched_norm(each) for each in match.steps)
 
 
 def _is_viewed(node: Node) -> bool:
