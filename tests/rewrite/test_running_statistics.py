@@ -17,26 +17,28 @@ class Norms(nn.Module):
     def __init__(self, how):
         super().__init__()
         self.a, self.b, self.how = nn.BatchNorm2d(4), nn.BatchNorm2d(4, momentum=0.3), how
+        self.register_buffer("phase", torch.tensor(1j))
         self.to(DEVICE)
 
     def forward(self, x):
         return self.how(self, x)
 
 
-def tied(m, x):
+def both(m, x):
     return m.b(m.a(x).sin())
 
 
 # Each with the buffers whose updates are gathered.
 CASES = {
-    "apart": (lambda m, x: m.b(m.a(x).sin()), 6),
+    "apart": (both, 6),
     "called twice": (lambda m, x: m.b(m.a(m.a(x).sin()).cos()), 3),
     "mean read": (lambda m, x: m.b(m.a(x) + m.a.running_mean[:, None, None]), 5),
     "count read": (lambda m, x: m.b(m.a(x) + m.a.num_batches_tracked), 5),
     "count written": (lambda m, x: m.b(m.a(x).sin()) + m.a.num_batches_tracked.mul_(2), 5),
     "one frozen": (lambda m, x: m.b(m.a.eval()(x).sin()), 3),
     "checkpointed": (lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=False).sin()), 3),
-    "one memory": (tied, 4),
+    "another counter": (lambda m, x: (m.phase.add_(1), m.b(m.a(x).sin()))[1], 6),
+    "one memory": (both, 4),
 }
 
 
@@ -66,7 +68,7 @@ def two_steps(run, model):
 def test_buffers_end_as_under_torch_compile(case, gathered):
     how, count = CASES[case]
     model = Norms(how)
-    if how is tied:
+    if case == "one memory":
         model.a.running_mean, model.b.running_mean = torch.zeros(2, 4, device=DEVICE)
     twin = copy.deepcopy(model)
     # Eager checkpointing moves the statistics again as it recomputes.
@@ -87,3 +89,10 @@ def test_inductor_takes_two_launches_for_all_the_updates():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     # On a CPU they are loops in one function.
     assert code.count(".run(") == (2 if x.is_cuda else 0)
+
+
+@pytest.mark.parametrize("setting", ["fallback_by_default", "disable_cpp_codegen"])
+def test_nothing_is_gathered_where_inductor_would_not_fuse_it(setting, gathered):
+    with torch._inductor.config.patch({setting: True}):
+        rewritten(Norms(both))[0](leaf(3, 4, 2, 2))
+    assert gathered == []

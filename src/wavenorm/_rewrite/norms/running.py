@@ -15,19 +15,26 @@ from wavenorm._channelnorm.operands import RUNNING
 from wavenorm._rewrite.graph.aliasing import storages
 from wavenorm._rewrite.graph.calls import is_plain, value, written_name
 from wavenorm._rewrite.graph.edits import write_example
-from wavenorm._runtime.torch_private import copy_each
+from wavenorm._runtime.torch_private import copy_each, inductor
 
 
 def gather_updates(graph: Graph) -> None:
     """Let each update work on a copy, which Inductor never stores, and write those back at the end."""
-    if not (statistics := [*_running_statistics(graph)]):
+    # With these settings, Inductor fails on an op that takes lists.
+    unfused = inductor().config.fallback_by_default or inductor().config.disable_cpp_codegen
+    if unfused or not (statistics := [*_running_statistics(graph)]):
         return
     inputs = graph.find_nodes(op="placeholder")
     holders = collections.Counter(storage for node in inputs for storage in storages(node))
     # Nothing else may see such a buffer, and so tell when it changed.
     private = {each for each in inputs if _is_buffer(each) and holders[min(storages(each))] == 1}
-    for buffers in (statistics, filter(_is_counted, inputs)):
-        copies = {each: _copy_for_its_user(each) for each in buffers if each in private}
+    moved = [each for each in statistics if each in private]
+    devices = {value(each).device for each in moved}
+    counts = [
+        each for each in inputs if each in private and _is_count(each) and value(each).device in devices
+    ]
+    for buffers in (moved, counts):
+        copies = {each: _copy_for_its_user(each) for each in buffers}
         if copies:
             with graph.inserting_before(graph.output_node()):
                 graph.call_function(copy_each, ([*copies], [*copies.values()]))
@@ -49,12 +56,11 @@ def _is_buffer(node: Node) -> bool:
     )
 
 
-def _is_counted(node: Node) -> bool:
-    """Return whether a number goes up by one, as a count of batches does."""
-    return any(
-        written_name(each) == "add_" and each.args == (node, 1) and not each.users and value(node).dim() == 0
-        for each in node.users
-    )
+def _is_count(buffer: Node) -> bool:
+    """Return whether an integer goes up by one, as a count of batches does."""
+    (user,), tensor = buffer.users, value(buffer)
+    counts = written_name(user) == "add_" and user.args == (buffer, 1) and not user.users
+    return counts and tensor.dim() == 0 and tensor.dtype == torch.int64
 
 
 def _copy_for_its_user(buffer: Node) -> Node:
