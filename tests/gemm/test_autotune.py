@@ -154,7 +154,11 @@ def test_a_short_kernel_must_pay_for_any_host_time_that_it_adds(
 
 @pytest.mark.parametrize(
     ("function", "batch"),
-    [(scaled, (2, 2)), (lambda x, weight, scale: (x @ weight.T.bfloat16()).mul_(scale), (4,))],
+    [
+        (scaled, (2, 2)),
+        (lambda x, weight, scale: (x @ weight.T.bfloat16()).mul_(scale), (4,)),
+        (lambda x, weight, scale: torch.tensordot(x, weight.bfloat16().detach(), ([2], [1])) * scale, (2, 2)),
+    ],
 )
 def test_a_gemm_that_loses_goes_to_blas_and_not_to_torchs_int8_kernel(function, batch, clock):
     def run(backend):

@@ -63,6 +63,28 @@ def test_dequantizing_goes_into_each_gemm_with_its_neighbours(name):
     assert (decisions[0].what.split()[0], decisions[0].what.count("linear")) == ("RMSNorm", 2)
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_graph_that_switches_autocast_is_fused_too(enabled):
+    def function(x):
+        with torch.autocast(x.device.type, BF16, enabled=enabled):
+            inside = model(x)
+        return inside, model(x)
+
+    (model, _), x = quantized(WEIGHTS["int8"]), randn(2, 5, 64)
+    compiled, decisions = rewritten(function)
+    (inside, outside), expected = compiled(x), function(x)
+    torch.testing.assert_close(inside, expected[0], rtol=0.02, atol=0.02)
+    torch.testing.assert_close(outside, expected[1])
+    assert [each.fused for each in decisions if "linear" in each.what] == [True] * 4
+
+
+def test_a_vector_is_taken_as_one_row():
+    (model, _), x = quantized(WEIGHTS["int8"]), randn(64)
+    compiled, decisions = rewritten(model)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert [each.fused for each in decisions if "linear" in each.what] == [True] * 3
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_are_quantized_once_by_the_norm_or_glu_before_them(name, launches, monkeypatch):
     # Here a CPU takes torchao's steps for a GPU.

@@ -1,6 +1,5 @@
 """The pass: grow each GEMM's fusion, ask the policy, and write the kernel's op in its place."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,6 @@ from wavenorm._gemm.op import fused_gemm
 from wavenorm._gemm.problem import to_text
 from wavenorm._gemm.tiles import Tiling
 from wavenorm._rewrite.gemms import profit
-from wavenorm._rewrite.gemms.blas import keep_with_blas
 from wavenorm._rewrite.gemms.expressions import Leaf
 from wavenorm._rewrite.gemms.fusion import Fusion, Norms, fuse
 from wavenorm._rewrite.gemms.match import GEMM_CALLS, REFUSAL, match_gemm
@@ -55,10 +53,6 @@ def _decide(node: Node, norms: Norms, stored: set[Leaf], policy: BackendPolicy) 
             what = fusion.what
             chosen = profit.approve(fusion, policy)
     except DeclinedError as reason:
-        if is_tensor(node):
-            with contextlib.suppress(DeclinedError):
-                policy.check_device(value(node).device)
-                keep_with_blas(node)
         return Decision(where(node), what, False, f"{reason}{note * (str(reason) not in note)}")
     why, tiling = chosen
     decision = Decision(where(node), fusion.what, True, why + note)

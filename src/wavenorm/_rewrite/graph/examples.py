@@ -1,7 +1,7 @@
 """Runs a graph again on its example values, which tells their strides and aliases after a change."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,17 +17,24 @@ def run_again(graph: Graph, call: Callable[[Node, Any, Any], Any] | None = None)
     values: dict[Node, Any] = {}
     with contextlib.ExitStack() as stack, torch.set_grad_enabled(torch.is_grad_enabled()):
         stack.enter_context(on_fake_tensors(tensors_in(*graph.nodes)))
-        for node in graph.nodes:
+        for node in under_their_autocast(graph, stack):
             args, kwargs = map_arg((node.args, node.kwargs), values.get)
-            if (name := written_name(node)) == ENTER_AUTOCAST:
-                values[node] = enter_autocast(stack, *args)
-            elif name == EXIT_AUTOCAST:
-                values[node.all_input_nodes[0]].close()
-            elif name == SET_GRAD or can_run(node):
+            if written_name(node) == SET_GRAD or can_run(node):
                 values[node] = (call or plain_call)(node, args, kwargs)
             else:
                 values[node] = value(node)
     return values
+
+
+def under_their_autocast(graph: Graph, stack: contextlib.ExitStack) -> Iterator[Node]:
+    """Yield the nodes that a graph has now, each under its autocast. Closing `stack` ends any left open."""
+    regions = {}
+    for node in list(graph.nodes):
+        if (name := written_name(node)) == ENTER_AUTOCAST:
+            regions[node] = enter_autocast(stack, *map_arg(node.args, value))
+        elif name == EXIT_AUTOCAST:
+            regions[node.all_input_nodes[0]].close()
+        yield node
 
 
 def plain_call(node: Node, args: Any, kwargs: Any) -> Any:

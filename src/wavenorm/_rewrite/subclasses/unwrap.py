@@ -1,5 +1,6 @@
 """The pass: put a subclass's own steps in the place of each GEMM that takes it as a weight."""
 
+import contextlib
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -8,11 +9,12 @@ from wavenorm._rewrite.gemms.match import GEMM_CALLS, REFUSAL
 from wavenorm._rewrite.graph.aliasing import analysis, forget_analysis, storages, tensors_in
 from wavenorm._rewrite.graph.calls import is_plain, is_tensor, parse, same, shape, value, written_name
 from wavenorm._rewrite.graph.decision import DeclinedError
-from wavenorm._rewrite.graph.edits import erase_unused
+from wavenorm._rewrite.graph.edits import erase_unused, write_example
+from wavenorm._rewrite.graph.examples import under_their_autocast
 from wavenorm._rewrite.norms.profit import BackendPolicy
 from wavenorm._rewrite.subclasses.inline import FLOAT_GEMMS, Inliner
 from wavenorm._rewrite.subclasses.record import Step, record
-from wavenorm._runtime.torch_private import ENTER_AUTOCAST, is_wrapper_subclass, on_fake_tensors, transformed
+from wavenorm._runtime.torch_private import is_wrapper_subclass, on_fake_tensors, transformed
 
 # What tells a report which module a node is from.
 _ORIGIN = ("nn_module_stack", "stack_trace")
@@ -23,23 +25,29 @@ def unwrap_weights(graph: Graph, policy: BackendPolicy) -> None:
     calls = [node for node in graph.nodes if _has_wrapped_weight(node)]
     if not calls or transformed() or analysis(graph).has_tangents:
         return
-    changed, switches = analysis(graph).written, ENTER_AUTOCAST in map(written_name, graph.nodes)
-    shared = _shared_steps(graph, calls)
     for node in calls:
-        input, weight, _ = map(parse(node).get, GEMM_CALLS[parse(node).name])
-        try:
-            policy.check_device(value(node).device)
-            if switches:
-                raise DeclinedError("the graph switches autocast")
-            # The alias analysis cannot tell that this changes the tensors inside it.
-            if storages(weight) & changed:
-                raise DeclinedError("the graph changes it")
-            _inline(node, input, shared[node])
-        except DeclinedError as reason:
-            # Its own op may change the input.
-            shared[node].clear()
-            node.meta[REFUSAL] = f"its {type(value(weight)).__name__} keeps its own op, since {reason}"
+        _give_rows(node)
     forget_analysis(graph)
+    changed, shared = analysis(graph).written, _shared_steps(graph, calls)
+    with contextlib.ExitStack() as stack:
+        for node in under_their_autocast(graph, stack):
+            if node in shared:
+                _unwrap(node, policy, changed, shared[node])
+    forget_analysis(graph)
+
+
+def _unwrap(node: Node, policy: BackendPolicy, changed: set[int], shared: dict[Any, Node]) -> None:
+    input, weight, _ = map(parse(node).get, GEMM_CALLS[parse(node).name])
+    try:
+        policy.check_device(value(node).device)
+        # The alias analysis cannot tell that this changes the tensors inside it.
+        if storages(weight) & changed:
+            raise DeclinedError("the graph changes it")
+        _inline(node, input, shared)
+    except DeclinedError as reason:
+        # Its own op may change the input.
+        shared.clear()
+        node.meta[REFUSAL] = f"its {type(value(weight)).__name__} keeps its own op, since {reason}"
 
 
 def _shared_steps(graph: Graph, calls: list[Node]) -> dict[Node, dict[Any, Node]]:
@@ -57,8 +65,21 @@ def _has_wrapped_weight(node: Node) -> bool:
     if (call := parse(node)).name not in GEMM_CALLS or call.in_place or not is_plain(value(node)):
         return False
     input, weight, _ = map(call.get, GEMM_CALLS[call.name])
-    takes_rows = is_tensor(input) and is_plain(value(input)) and len(shape(input)) > 1
+    takes_rows = is_tensor(input) and is_plain(value(input)) and len(shape(input)) > (call.name != "linear")
     return takes_rows and is_wrapper_subclass(value(weight)) and not value(node).requires_grad
+
+
+def _give_rows(call: Node) -> None:
+    """Make a call on a vector a call on one row."""
+    if len(shape(call)) == 1:
+        input, result, users = parse(call).input, value(call), [*call.users]
+        with call.graph.inserting_before(call):
+            call.replace_input_with(input, write_example("unsqueeze", input, 0))
+        call.meta["example_value"] = result.unsqueeze(0)
+        with call.graph.inserting_after(call):
+            vector = write_example("squeeze", call, 0)
+        for user in users:
+            user.replace_input_with(call, vector)
 
 
 def _inline(node: Node, input: Node, shared: dict[Any, Node]) -> None:
