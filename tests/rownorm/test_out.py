@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import wavenorm as wn
 from wavenorm._dispatch import modes
 from wavenorm._runtime import launch
+from wavenorm.compat import aiter
 
 INT8 = wn.Quant(torch.int8)
 
@@ -163,7 +164,7 @@ def test_a_compiled_graph_writes_straight_into_the_buffers(dynamic):
     step(*copies)
     assert_same_bytes(tensors, copies)
     body = code.partition("def call(")[2].partition("\ndef ")[0]
-    assert (body.count("wavenorm.fused_into.default("), "empty_strided" in body, "copy" in body) == (
+    assert (body.count("= call_site_into_"), "empty_strided" in body, "copy" in body) == (
         3,
         False,
         False,
@@ -206,6 +207,19 @@ def test_quantizing_warns_once_that_it_detaches_the_residual(monkeypatch):
             wn.rms_norm_quant(leaf(2, 8), 8, quant=INT8, residual=randn(2, 8))
     (warning,) = (each for each in caught if each.category is UserWarning)
     assert (warning.filename, "no gradient" in str(warning.message)) == (__file__, True)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_aiters_quantizing_calls_warn_of_it_too(in_place, monkeypatch):
+    monkeypatch.setattr(modes, "_warned", set())
+    x, residual, weight = leaf(2, 128), randn(2, 128), randn(128)
+    buffers = torch.empty_like(residual, dtype=torch.int8), x, residual, residual.clone(), randn(2, 1)
+    calls = (
+        lambda: aiter.fused_rms_fp8_group_quant(x, weight, 1e-6, res1=residual),
+        lambda: aiter.rmsnorm2d_fwd_with_add_dynamicquant(*buffers, weight, 1e-6),
+    )
+    with pytest.warns(UserWarning, match="no gradient"):
+        calls[in_place]()
 
 
 @pytest.mark.parametrize("change", [{"tensor_scale": 0.5}, {"scale_layout": "blocked"}], ids=str)

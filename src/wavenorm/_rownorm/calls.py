@@ -20,7 +20,7 @@ from wavenorm._rownorm.rope import description
 # Each option's default, by its position. The first three have none.
 _DEFAULTS = tuple(Options("", None, None))
 _QUANT, _DROPOUT = map(Options._fields.index, ("quant", "dropout_p"))
-_DETACHED = (
+DETACHED = (
     "a quantizing call gives its `residual` and `output` no gradient, though an input requires one. "
     "Call it under torch.no_grad(), or to train, call the plain norm and then wavenorm.quantize"
 )
@@ -54,10 +54,8 @@ def quantizing_call(
     """Do the same for a call that quantizes."""
     tensors["static_scale"], format = formats.unpack(quant)
     keeps_sum = options.keep_residual and tensors.get("residual") is not None
-    if (keeps_sum or options.keep_output) and _needs_gradients(
-        only(tensors, *(OPERANDS if options.keep_output else SUM_TERMS))
-    ):
-        warn_once(_DETACHED)
+    if detaches(tensors, options):
+        warn_once(DETACHED)
     given = {} if out is None else _quantized_buffers(out, quant)
     tensors |= {name: as_bytes(each) for name, each in given.items()}
     results = row_call(tensors, (*options[:_QUANT], format), dropout_p, rope)
@@ -68,6 +66,13 @@ def quantizing_call(
     residual, output = results[-1] if keeps_sum else None, results[2] if options.keep_output else None
     layout = (*formats.grouping(quant.group_size, quant.scale_layout), odd)
     return Quantized(data, scale, residual, output, layout, quant.tensor_scale)
+
+
+def detaches(tensors: Mapping[str, Any], options: Options) -> bool:
+    """Return whether a call that quantizes returns a sum or an output that should have had a gradient."""
+    keeps_sum = options.keep_residual and tensors.get("residual") is not None
+    read = OPERANDS if options.keep_output else SUM_TERMS if keeps_sum else ()
+    return _needs_gradients(only(tensors, *read))
 
 
 def _data_dtype(quant: formats.Quant) -> torch.dtype:

@@ -8,6 +8,8 @@ from torch import Tensor
 from wavenorm._core.checks import check_tensor, is_integer, real
 from wavenorm._core.errors import ArgumentError
 from wavenorm._dispatch.call import call
+from wavenorm._dispatch.modes import warn_once
+from wavenorm._rownorm.calls import DETACHED, detaches
 from wavenorm._rownorm.family import ROWS
 from wavenorm._rownorm.norm import Options
 from wavenorm._rownorm.pair import PAIR, as_second
@@ -91,6 +93,8 @@ class Results(NamedTuple):
 
 def run(tensors: dict[str, Any], options: Options, second: Second | None) -> Any:
     """Call the row kernels. With a second norm there are no gradients, and its result comes last."""
+    if options.quant is not None and detaches(tensors, options):
+        warn_once(DETACHED)
     if second is None:
         return call(ROWS, tensors, options)
     own = {"input": second.input, "weight": second.steps.weight, "output": second.out}

@@ -145,24 +145,24 @@ def _run(given: _Arguments, group_size: int | None, transposed: bool = False) ->
     """Check both norms, and then run them. A `group_size` of 0 is a row, and None does not quantize."""
     first, second = _checked(given, quantizes=group_size is not None)
     floats = given.q_out_unquantized
+    if group_size is not None:
+        quantize(
+            given.q_out_quantized,
+            given.q,
+            ("q_out_scale", given.q_out_scale),
+            first,
+            out_name="q_out_quantized",
+            residual=None if given.q_residual is None else (given.q_residual, given.q_res_out),
+            unquantized=floats,
+            group_size=group_size,
+            shuffle=transposed,
+            second=second,
+        )
+        return
+    out, total = given.q_out_quantized if floats is None else floats, given.q_res_out
+    tensors = first.tensors(given.q, residual=given.q_residual, output=out, sum=total)
     with torch.no_grad():
-        if group_size is not None:
-            quantize(
-                given.q_out_quantized,
-                given.q,
-                ("q_out_scale", given.q_out_scale),
-                first,
-                out_name="q_out_quantized",
-                residual=None if given.q_residual is None else (given.q_residual, given.q_res_out),
-                unquantized=floats,
-                group_size=group_size,
-                shuffle=transposed,
-                second=second,
-            )
-        else:
-            out, total = given.q_out_quantized if floats is None else floats, given.q_res_out
-            tensors = first.tensors(given.q, residual=given.q_residual, output=out, sum=total)
-            run(tensors, first.options(given.q, out, total), second)
+        run(tensors, first.options(given.q, out, total), second)
 
 
 def _checked(given: _Arguments, quantizes: bool) -> tuple[Norm, Second | None]:
