@@ -108,6 +108,10 @@ def test_a_compiled_kernels_name_holds_its_norm_and_its_fusions():
     assert compiled("kernel_names", "sm_90") == {name: name for name in names}
 
 
+def test_a_wide_row_without_a_weight_is_spread_over_the_threads():
+    assert compiled("weightless_rows", "sm_90") == [0] * 3
+
+
 def test_unaligned_operands_and_heavy_epilogues_do_not_spill():
     assert compiled("heavy_gemms", "sm_90") == [0] * 5
 

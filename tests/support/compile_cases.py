@@ -143,6 +143,13 @@ def together(target):
     return [sorted(each) for each in names]
 
 
+def weightless_rows(target):
+    """Return the spills of backward passes that store only one sum for each segment."""
+    rows = meta(64, 2**20), meta(4, 300002), meta(4, 2**21 + 8, dtype=torch.float32)
+    plans = [wn.plan(wn.rms_norm, each, each.shape[1], target=target.name).backward for each in rows]
+    return [plan.compile()[0].spills for plan in plans]
+
+
 def heavy_gemms(target):
     """Return the spills of GEMMs whose operands are unaligned or widened, or whose epilogues read much."""
     input, odd, int8 = empty(4096, 1024), empty(4096, 1001), empty(4096, 1001, dtype=torch.int8)

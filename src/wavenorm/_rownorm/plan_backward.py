@@ -15,7 +15,7 @@ from wavenorm._core.planning import (
     sum_launch,
     team_slots,
 )
-from wavenorm._core.schedule import Buffers, Launch, Schedule, redirected
+from wavenorm._core.schedule import Buffers, Launch, Schedule, redirected, with_arguments
 from wavenorm._core.target import Target
 from wavenorm._kernels.arguments import APPLY, REDUCE, SINGLE_PASS, TEAM, Regime, TensorRef
 from wavenorm._rownorm.buffers import parameter_copies
@@ -107,7 +107,12 @@ def _launches(
         scratch[name], sums[name] = floats(rstd.numel, rstd), Sum(rstd.numel, fixed=grid.segments)
         reducing[name] = grid.ref("rstd", partial(name), segment=rstd.numel)
         applying[name] = grid.ref("rstd", name)
-    return launch(REDUCE, reducing) + launch(APPLY, applying), scratch
+    reduce, *others = launch(REDUCE, reducing) + launch(APPLY, applying)
+    if not (problem.norm.centred or problem.strided or "weight" in problem.tensors):
+        # With one sum and no weight, Triton 3.6 and 3.7 load a pipelined tile in the sum's layout. Every
+        # thread then holds all of it, which takes minutes to compile.
+        reduce = with_arguments(reduce, TILE=reduce._arguments["TILE"]._replace(stages=1))
+    return [reduce, *others], scratch
 
 
 def _row_programs(grid: Grid, summed: int, target: Target) -> int:

@@ -328,7 +328,8 @@ def keep_offsets_in_inductor() -> None:
     def offset(*_: Any) -> Any:
         from torch._inductor.virtualized import V
 
-        value = V.graph.current_node.meta["val"]
+        graph = V.graph
+        value = graph.current_node.meta["val"]
         return value.node.expr if isinstance(value, torch.SymInt) else value
 
     if (lowering := sys.modules.get(_LOWERING)) is not None:
