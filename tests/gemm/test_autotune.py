@@ -155,9 +155,9 @@ def test_a_short_kernel_must_pay_for_any_host_time_that_it_adds(
 @pytest.mark.parametrize(
     ("function", "batch"),
     [
-        (scaled, (2, 2)),
-        (lambda x, weight, scale: (x @ weight.T.bfloat16()).mul_(scale), (4,)),
-        (lambda x, weight, scale: torch.tensordot(x, weight.bfloat16().detach(), ([2], [1])) * scale, (2, 2)),
+        (scaled, (2, 4)),
+        (lambda x, weight, scale: (x @ weight.T.bfloat16()).mul_(scale), (8,)),
+        (lambda x, weight, scale: torch.tensordot(x, weight.bfloat16().detach(), ([2], [1])) * scale, (2, 4)),
     ],
 )
 def test_a_gemm_that_loses_goes_to_blas_and_not_to_torchs_int8_kernel(function, batch, clock):
@@ -170,7 +170,8 @@ def test_a_gemm_that_loses_goes_to_blas_and_not_to_torchs_int8_kernel(function, 
         return output, {event.name for event in profile.events()}
 
     clock.fused = lambda tiling: 500.0
-    x, weight, scale = tensors()
+    # With fewer rows, Inductor may time a padded GEMM and take that.
+    x, weight, scale = tensors(m=8)
     given = x.view(*batch, -1), weight, scale
     assert "aten::_weight_int8pack_mm" in run("inductor")[1]
     output, ops = run("wavenorm")
