@@ -19,6 +19,9 @@ from wavenorm._rownorm import passes
 from wavenorm._runtime.resources import Resources, read_resources
 from wavenorm._runtime.torch_private import pytree
 
+# Plans of release 0.1.0 always read `mod_shift` and wrote its gradient, and callers may rely on that.
+KEPT_IN_PLANS = ("mod_shift",)
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -137,8 +140,7 @@ def plan_for(
         reason = _refusal(norm, tensors.values(), target) or executables.gradient_refusal(
             family, norm, tensors
         )
-        # Plans of release 0.1.0 always read `mod_shift` and wrote its gradient, and callers may rely on that.
-        sources = [] if reason else passes_of(family, tensors, norm, kept=["mod_shift"])
+        sources = [] if reason else passes_of(family, tensors, norm, KEPT_IN_PLANS)
     else:
         options, tensors = passes.gather(function, arguments_of(function, args, kwargs))
         sources = [passes.checked(options, placed(tensors))]

@@ -10,6 +10,7 @@ from torch import Tensor
 from wavenorm._core.schedule import Pass
 from wavenorm._dispatch.modes import KERNEL_DTYPES
 from wavenorm._functions import bind, passes_of
+from wavenorm._plan import KEPT_IN_PLANS
 
 Arguments = dict[str, Any]
 # Added to a multiple of 8, these give sizes of each alignment.
@@ -19,8 +20,11 @@ DTYPES = sorted(KERNEL_DTYPES, key=lambda dtype: dtype != torch.bfloat16)
 
 
 def passes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Pass]:
-    """Return a call's forward pass, and any backward pass."""
-    return passes_of(*bind(function, args, kwargs))
+    """Return a call's forward pass, and any backward pass as autograd runs it and as `plan` gives it."""
+    bound = bind(function, args, kwargs)
+    found = passes_of(*bound)
+    planned = passes_of(*bound, kept=KEPT_IN_PLANS) if not bound[1].keys().isdisjoint(KEPT_IN_PLANS) else []
+    return found + [each for each in planned if each not in found]
 
 
 def meta(*shape: int, dtype: torch.dtype, grad: bool = True) -> Tensor:

@@ -181,6 +181,10 @@ def row_norms() -> Iterator[Pass]:
         sweep(shapes, 2, _row_options),
         # With fewer parameters, wider rows fit a tile.
         *(sweep(widest, 2, partial(_rms_options, absent)) for absent in (affine[:1], affine[1:], affine)),
+        # With none, backward's reducing launch has no pipeline.
+        sweep(
+            [(3, 3, width) for width in sizes(2**18 + 8)], 2, lambda input: _rms_options(affine, input)[:1]
+        ),
         sweep([(3, 3, width) for width in (*sizes(12000), 15064)], 2, _modulated),
         sweep(strided, 2, partial(_row_options, dim=1)),
     )
