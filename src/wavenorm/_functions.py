@@ -11,7 +11,7 @@ from wavenorm._channelnorm.family import CHANNELS
 from wavenorm._core.layout import placed
 from wavenorm._core.schedule import Pass
 from wavenorm._dispatch import seeds
-from wavenorm._dispatch.call import conformed
+from wavenorm._dispatch.call import conformed, trained_among
 from wavenorm._dispatch.family import Family, Norm, Tensors
 from wavenorm._gemm import linear
 from wavenorm._rownorm import functional as rows
@@ -72,7 +72,7 @@ def bind(
 
 def passes_of(family: Family, tensors: Tensors, norm: Norm, kept: Collection[str] = ()) -> list[Pass]:
     """Return a bound call's forward pass, and any backward pass as `Family.backward_after` describes it."""
-    trains = torch.is_grad_enabled() and family.differentiable(norm)
-    wanted = tuple((name, each.dtype) for name, each in tensors.items() if trains and each.requires_grad)
+    trained = trained_among(tensors) if family.differentiable(norm) else ()
+    wanted = tuple((name, tensors[name].dtype) for name in trained)
     forward = family.forward_pass(norm, placed(tensors), bool(wanted))
     return [forward, family.backward_after(forward, wanted, kept)] if wanted else [forward]

@@ -15,7 +15,7 @@ from wavenorm._functions import FUNCTIONS
 from wavenorm._patch import bytecode
 from wavenorm._patch.guards import Child, Guards, as_meta
 from wavenorm._patch.tracer import Tracer, Untraceable
-from wavenorm._rewrite.graph.calls import activation, is_cast, is_view, parse, skip_views, value
+from wavenorm._rewrite.graph.calls import activation, adds_one, is_cast, is_view, parse, skip_views, value
 from wavenorm._rewrite.graph.decision import DeclinedError
 from wavenorm._rewrite.norms.decide import rewrite
 from wavenorm._rewrite.norms.match import Match
@@ -62,7 +62,7 @@ class GuardedTrace:
             return False
         *counting, call, output = (node for node in self.graph.nodes if node.op != "placeholder")
         plain = not any(isinstance(guard, Child) for guard in self.guards.attributes.values())
-        return plain and call.target in FUNCTIONS and output.args == (call,) and all(map(_counts, counting))
+        return plain and call.target in FUNCTIONS and output.args == (call,) and all(map(adds_one, counting))
 
     def refused(self, reason: str, sizes: frozenset[int] | None = None) -> "GuardedTrace":
         """Return a refusal of the same calls, whatever the attributes and the variables are."""
@@ -152,12 +152,6 @@ def _rewrite(graph: Graph, policy: _Policy) -> Match:
         if node.op.startswith("call") and not (is_view(node) or activation(node) or name in _TRAILING):
             raise DeclinedError(f"its {name} is not one of the kernels' steps")
     return match
-
-
-def _counts(node: Node) -> bool:
-    """Return whether a node adds one to a tensor in place."""
-    by_one = [(type(each), each) for each in node.args[1:]] == [(int, 1)] and not node.kwargs
-    return (node.op, node.target) == ("call_method", "add_") and by_one and not node.users
 
 
 def _descendants(node: Node) -> list[Node]:

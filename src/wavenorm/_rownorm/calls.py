@@ -53,7 +53,7 @@ def quantizing_call(
 ) -> Quantized:
     """Do the same for a call that quantizes."""
     tensors["static_scale"], format = formats.unpack(quant)
-    keeps_sum = options.keep_residual and tensors.get("residual") is not None
+    keeps_sum = _keeps_sum(tensors, options)
     if detaches(tensors, options):
         warn_once(DETACHED)
     given = {} if out is None else _quantized_buffers(out, quant)
@@ -70,9 +70,13 @@ def quantizing_call(
 
 def detaches(tensors: Mapping[str, Any], options: Options) -> bool:
     """Return whether a call that quantizes returns a sum or an output that should have had a gradient."""
-    keeps_sum = options.keep_residual and tensors.get("residual") is not None
-    read = OPERANDS if options.keep_output else SUM_TERMS if keeps_sum else ()
-    return _needs_gradients(only(tensors, *read))
+    if not (torch.is_grad_enabled() and (options.keep_output or _keeps_sum(tensors, options))):
+        return False
+    return _needs_gradients(only(tensors, *(OPERANDS if options.keep_output else SUM_TERMS)))
+
+
+def _keeps_sum(tensors: Mapping[str, Any], options: Options) -> bool:
+    return options.keep_residual and tensors.get("residual") is not None
 
 
 def _data_dtype(quant: formats.Quant) -> torch.dtype:

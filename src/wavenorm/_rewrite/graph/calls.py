@@ -163,6 +163,12 @@ def is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(value(argument), torch.Tensor)
 
 
+def adds_one(node: Node) -> bool:
+    """Return whether a node adds one to a tensor in place."""
+    by_one = [(type(each), each) for each in node.args[1:]] == [(int, 1)] and not node.kwargs
+    return (node.op, node.target) == ("call_method", "add_") and by_one and not node.users
+
+
 def is_plain(tensor: Any) -> bool:
     """Return whether an example value is a strided tensor with no subclass or transform around it."""
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from wavenorm._channelnorm.functional import batch_norm
 from wavenorm._channelnorm.operands import RUNNING
 from wavenorm._rewrite.graph.aliasing import storages
-from wavenorm._rewrite.graph.calls import is_plain, value, written_name
+from wavenorm._rewrite.graph.calls import adds_one, is_plain, value
 from wavenorm._rewrite.graph.edits import write_example
 from wavenorm._runtime.torch_private import copy_each, inductor
 
@@ -48,19 +48,13 @@ def _running_statistics(graph: Graph) -> Iterator[Node]:
 
 def _is_buffer(node: Node) -> bool:
     tensor = value(node)
-    return (
-        is_plain(tensor)
-        and tensor.layout == torch.strided
-        and not tensor.requires_grad
-        and len(node.users) == 1
-    )
+    return is_plain(tensor) and not tensor.requires_grad and len(node.users) == 1
 
 
 def _is_count(buffer: Node) -> bool:
     """Return whether an integer goes up by one, as a count of batches does."""
     (user,), tensor = buffer.users, value(buffer)
-    counts = written_name(user) == "add_" and user.args == (buffer, 1) and not user.users
-    return counts and tensor.dim() == 0 and tensor.dtype == torch.int64
+    return adds_one(user) and tensor.dim() == 0 and tensor.dtype == torch.int64
 
 
 def _copy_for_its_user(buffer: Node) -> Node:

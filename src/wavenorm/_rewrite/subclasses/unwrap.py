@@ -27,7 +27,6 @@ def unwrap_weights(graph: Graph, policy: BackendPolicy) -> None:
         return
     for node in calls:
         _give_rows(node)
-    forget_analysis(graph)
     changed, shared = analysis(graph).written, _shared_steps(graph, calls)
     with contextlib.ExitStack() as stack:
         for node in under_their_autocast(graph, stack):
@@ -80,6 +79,7 @@ def _give_rows(call: Node) -> None:
             vector = write_example("squeeze", call, 0)
         for user in users:
             user.replace_input_with(call, vector)
+        forget_analysis(call.graph)
 
 
 def _inline(node: Node, input: Node, shared: dict[Any, Node]) -> None:
