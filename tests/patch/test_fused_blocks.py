@@ -271,6 +271,46 @@ def test_gemms_share_autocasts_cast_of_an_input_unless_that_changes(kind, shared
     assert (report.fused["0"], len(theirs) - len(ours)) == (CALLS, int(shared))
 
 
+def count_steps(output):
+    """Return how many steps backward has."""
+    found, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in found:
+            found.add(step)
+            waiting += [each for each, _ in step.next_functions]
+    return len(found)
+
+
+STEPS_ON_ROWS = {
+    "two layers": lambda mix, x: mix(x) + mix(x),
+    "heads": lambda mix, x: mix(x).view(*x.shape[:2], 2, 8).softmax(-1).flatten(2),
+    "an MLP": lambda mix, x: mix(F.gelu(mix(x))),
+    "a transposed input": lambda mix, x: (mix(y := x.transpose(0, 1)) * mix(y)).transpose(0, 1),
+    "a view of the same dtype": lambda mix, x: mix(x).view(torch.float32).cumsum(1) + mix(x),
+    "a write to a result": lambda mix, x: mix(x).mul_(2).cumsum(1) + mix(x).relu_(),
+    "a write to a copied input": lambda mix, x: (
+        (lambda y: F.linear(y, mix.weight.detach()) + mix(y.mul_(2)))(x.transpose(0, 1).clone())
+    ).transpose(0, 1),
+    "a result of which some want the axes": lambda mix, x: mix(F.gelu(y := mix(x))) + y.flip(0) + mix(x),
+}
+
+
+@pytest.mark.parametrize("name", STEPS_ON_ROWS)
+def test_linear_layers_share_a_flat_view_of_their_rows(name, monkeypatch):
+    class Steps(Block):
+        def after(self, x):
+            return STEPS_ON_ROWS[name](self.mix, x)
+
+    model, twin, report = stack(Steps)
+    for shape in ((2, 3, 16), (4, 1, 16)):
+        assert_alike(model, twin, x := leaf(*shape))
+    assert report.fused["0"] == CALLS
+    if name in ("two layers", "heads", "an MLP"):
+        steps = count_steps(model(x))
+        monkeypatch.setattr("wavenorm._patch.blocks.graph.keep_matrices", lambda _: None)
+        assert steps < count_steps(stack(Steps)[0](x))
+
+
 class SwiGLU(Block):
     def forward(self, x):
         hidden = self.norm(x)

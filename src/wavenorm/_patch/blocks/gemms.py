@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 from wavenorm._dispatch.autograd import overwrite_gradient
 from wavenorm._rewrite.graph.aliasing import analysis, storages
 from wavenorm._rewrite.graph.calls import is_tensor, only_user, parse, value
+from wavenorm._rewrite.graph.edits import write_example
 from wavenorm._rownorm.unnormed import glu
 
 
@@ -25,7 +26,7 @@ def share_casts(graph: Graph) -> None:
             and not analysis(graph).first_conflict(users, storages(node), set())
         ):
             with graph.inserting_before(users[0]):
-                cast = graph.call_method("to", (node, dtypes.pop()))
+                cast = write_example("to", node, dtypes.pop())
             for each in users:
                 each.replace_input_with(node, cast)
 

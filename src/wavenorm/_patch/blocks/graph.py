@@ -12,6 +12,7 @@ from torch.fx.graph import PythonCode
 
 from wavenorm._dispatch import modes
 from wavenorm._patch.blocks.gemms import reuse_gradients, share_casts
+from wavenorm._patch.blocks.matrices import keep_matrices
 from wavenorm._patch.blocks.rehearsal import Load
 from wavenorm._patch.replaced import is_patched_norm
 from wavenorm._rewrite.graph.aliasing import analysis, storages, switches_mode
@@ -63,6 +64,7 @@ def fuse(module: GraphModule, rules: Rules) -> Fused:
     remove_queries(graph)
     share_casts(graph)
     reuse_gradients(graph)
+    keep_matrices(graph)
     load = _loader(module)
     return Fused(load(lambda each: each), load, tuple(each.what for _, each in decisions if each.fused))
 
