@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from wavenorm._dispatch import modes
 from wavenorm._runtime.torch_private import BatchNorm
@@ -32,12 +33,12 @@ _MIN_IMAGES, _MIN_VALUES_OF_FEW_IMAGES = 128, 2**26
 
 def costs_the_host(module: torch.nn.Module, input: object) -> bool:
     """Return whether a call would cost the host more than it can save the GPU."""
-    if type(input) is not torch.Tensor or not (torch.is_grad_enabled() and input.requires_grad):
+    if type(input) is not Tensor or not (torch.is_grad_enabled() and input.requires_grad):
         return False
     return input.is_cuda and is_small(module, input) and not modes.switch("WAVENORM_STRICT")
 
 
-def is_small(module: torch.nn.Module, input: torch.Tensor) -> bool:
+def is_small(module: torch.nn.Module, input: Tensor) -> bool:
     """Return whether an input has too few values for a module's kernels to pay."""
     if input.is_nested or input.dim() < 2:
         return False
@@ -52,16 +53,18 @@ def is_small(module: torch.nn.Module, input: torch.Tensor) -> bool:
 
 def is_small_block(block: torch.nn.Module, arguments: Iterable[object]) -> bool:
     """Return whether a block's call has tensors on a GPU, and no large one."""
-    tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda]
-    if (largest := max(tensors, key=torch.Tensor.numel, default=None)) is None:
-        return False
-    if largest.numel() < _MIN_BLOCK_VALUES:
-        return True
+    # Each step of decoding runs this for every block, and `max` with a key would take twice as long.
+    largest, most = None, -1
+    for each in arguments:
+        if isinstance(each, Tensor) and (count := each.numel()) > most and each.is_cuda:
+            largest, most = each, count
+    if largest is None or most < _MIN_BLOCK_VALUES:
+        return largest is not None
     trains = torch.is_grad_enabled() and largest.dim() > 1 and not largest.is_nested
     few = trains and _is_few(largest, _MIN_BATCH_NORM_BLOCK_VALUES)
     return few and any(isinstance(each, BatchNorm) for each in block._modules.values())
 
 
-def _is_few(images: torch.Tensor, least: int) -> bool:
+def _is_few(images: Tensor, least: int) -> bool:
     """Return whether a BatchNorm's input has too few values, where a large batch would need `least`."""
     return images.numel() < (least if images.size(0) >= _MIN_IMAGES else _MIN_VALUES_OF_FEW_IMAGES)
