@@ -50,6 +50,48 @@ def test_each_format_of_weight(quant, m, k, n):
     check(randn(m, k, dtype=BF16), wn.quantize(weight, quant), bias=randn(n))
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "group_size", "dtype"),
+    [
+        (1, 1024, 128, BF16),
+        (12, 640, 128, F16),
+        (33, 1280, 128, BF16),
+        (64, 1001, 256, F16),
+        (7, 1600, 512, F32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("element", [INT4, wn.MXFP4.dtype], ids=str)
+def test_each_tile_for_four_bits(element, m, k, group_size, dtype):
+    weight = randn(70, k) * randn(1, k).exp()
+    check(randn(m, k, dtype=dtype), wn.quantize(weight, wn.Quant(element, group_size=group_size)), dtype)
+
+
+@pytest.mark.parametrize(("group_size", "rounds"), [(64, True), (128, False)])
+def test_a_block_within_one_group_has_its_sums_scaled_and_not_its_weights(group_size, rounds):
+    input, weight = (
+        randn(40, 512, dtype=BF16),
+        wn.quantize(randn(16, 512), wn.Quant(INT4, group_size=group_size)),
+    )
+    if not TARGETS[wn.plan(wn.linear, input, weight).target].async_copy:
+        pytest.skip("only the tiles for NVIDIA's recent GPUs do so")
+    error = wn.linear(input, weight, out_dtype=F32) - input.double() @ weight.dequantize().double().T
+    assert (error.abs().max().item() > 1e-3) == rounds
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_every_power_of_two_scales_its_group(dtype):
+    weight = wn.quantize(torch.ones(256, 64, device=DEVICE), wn.MXFP4)
+    # Each value is 1, and the input lifts the smallest scales out of the subnormal range.
+    weight.data.view(torch.uint8).fill_(0x22)
+    weight.scale.view(torch.uint8)[:, 0] = codes = torch.arange(256, device=DEVICE)
+    for lift, rows in ((2.0**20, slice(128)), (1.0, slice(128, None))):
+        input = lift * torch.eye(1, 64, device=DEVICE, dtype=dtype)
+        expected = (lift * 2.0 ** (codes.double() - 127)).where(codes < 255, torch.nan)
+        found = wn.linear(input, weight)[0].double()
+        torch.testing.assert_close(found[rows], expected[rows], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.fixture
 def _blas_from_eight_rows(monkeypatch):
     monkeypatch.setattr("wavenorm._gemm.by_blas._MIN_ROWS", {4: 8, 8: 8})

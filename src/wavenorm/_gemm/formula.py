@@ -61,6 +61,10 @@ class Formula(NamedTuple):
         return any(step.op != "input" for step in self.steps)
 
 
+IDENTITY = Formula((Step("input"),), (0,))
+SCALED = Formula((Step("input"), Step("input", number=1), Step("mul", (0, 1))), (2,))
+
+
 def evaluate(formula: Formula, inputs: Sequence[torch.Tensor], index: torch.Tensor) -> list[torch.Tensor]:
     """Compute a formula in PyTorch, in float32 or wider. A result that is an input stays as it is."""
     values: list[Any] = []

@@ -17,7 +17,7 @@ from wavenorm._dispatch.family import Family, Tensors
 from wavenorm._gemm import packing, reference
 from wavenorm._gemm.by_blas import by_blas, suits_blas
 from wavenorm._gemm.capability import FP8
-from wavenorm._gemm.formula import Formula, Step
+from wavenorm._gemm.formula import IDENTITY, SCALED, Formula, Step
 from wavenorm._gemm.packing import Packing
 from wavenorm._gemm.planner import plan_gemm
 from wavenorm._gemm.problem import Gemm, Source, Term, allows_tf32
@@ -26,8 +26,6 @@ from wavenorm._rownorm.quant.quantized import Quantized
 # In the order of a GEMM's terms. A prologue applies the scales of groups, and the epilogue those of rows.
 _OPERANDS = ("input", "input_groups", "weight", "weight_groups", "input_scale", "weight_scale", "bias")
 _QUANTIZED = (torch.int8, *FP8)
-_IDENTITY = Formula((Step("input"),), (0,))
-_SCALED = Formula((Step("input"), Step("input", number=1), Step("mul", (0, 1))), (2,))
 
 
 class Options(NamedTuple):
@@ -185,7 +183,7 @@ def as_gemm(resolved: Linear, tensors: Any, k: int, along_k: Mapping[str, int]) 
             for key, each in only(tensors, name, f"{name}_groups").items()
         ]
         sources = tuple(Source((0, rank - last, last)) for rank, last in ranks)
-        return Term(_IDENTITY if len(sources) == 1 else _SCALED, sources)
+        return Term(IDENTITY if len(sources) == 1 else SCALED, sources)
 
     steps, sources = [Step("input")], []
     for factor in (each.factor for each in resolved.packings.values() if each.factor is not None):

@@ -11,10 +11,10 @@ from wavenorm._core.planning import finish, kernel_name, register_limit
 from wavenorm._core.schedule import Buffers, Launch, Schedule
 from wavenorm._core.target import MIN_WAVES, Target
 from wavenorm._gemm import capability, cost
-from wavenorm._gemm.formula import source
+from wavenorm._gemm.formula import IDENTITY, SCALED, source
 from wavenorm._gemm.kernels.arguments import AxisGroup, GemmTensors, GemmTile, Matrix, OperandTile, Vector
 from wavenorm._gemm.problem import Gemm, Source, Term
-from wavenorm._gemm.tiles import SKINNY_M, Tiling, has_right_prologue, tilings
+from wavenorm._gemm.tiles import SKINNY_M, Nibbles, Tiling, has_right_prologue, tilings
 from wavenorm._kernels.arguments import Generated
 from wavenorm._rownorm.quant.formats import ELEMENTS, POWER_OF_TWO
 
@@ -36,8 +36,6 @@ _OPERAND_TILE = 8, 512
 _MAX_SHORT_OFFSET = 2**30
 # With no more shared memory, that limits the resident programs, so registers need not be spared.
 _SMALL_SHARED_BYTES = 100 * 1024
-# The scales of smaller groups take more shared memory than the tiles for nibbles leave.
-_MIN_GROUP = 16
 # The fewest rows of A for which Triton uses wgmma, Hopper's asynchronous matrix instruction.
 _WGMMA_ROWS = 64
 
@@ -60,9 +58,8 @@ def plan_gemm(
 
     encodings = encodings or {}
     weight, *scales = (named for _, named in gemm.by_term(list(inputs.items()))[1])
-    nibbles = _has_nibbles(encodings.get(weight[0])) and all(
-        meta.shape[-1] >= _MIN_GROUP for _, meta in scales
-    )
+    group = min((meta.shape[-1] for _, meta in scales), default=None)
+    nibbles = Nibbles(group) if _has_nibbles(encodings.get(weight[0])) else None
     tiling = tiling or tilings(gemm, shape, metas, target, nibbles)[0]
     scratch = {}
     if tiling.split_k > 1:
@@ -85,10 +82,13 @@ def plan_gemm(
     if gemm.k % 2 and any(each.NIBBLES for each in left):
         # The unused half of a row's last byte is loaded, whatever it holds.
         tile = tile._replace(pads_left=True)
+    if m <= SKINNY_M and target.async_copy and _has_scale_for_block(gemm.right, right, tiling.block_k):
+        tile = tile._replace(scales_sums=True)
+    formulas = gemm.left.formula, IDENTITY if tile.scales_sums else gemm.right.formula, gemm.epilogue.formula
 
     def launch(tile: GemmTile, tiling: Tiling) -> Launch:
         programs = tiling.split_k * batches * ceil_div(m, tile.block_m) * ceil_div(n, tile.block_n)
-        left, right, epilogue = (Generated(source(term.formula)) for term in gemm.terms)
+        left, right, epilogue = (Generated(source(each)) for each in formulas)
         arguments = {"tensors": tensors, "m": m, "total_m": batches * m, "TILE": tile}
         arguments |= {"LEFT": left, "RIGHT": right, "EPILOGUE": epilogue, "NAME": _name(gemm, tile)}
         block, options = (tile.block_m, tile.block_n), {"num_stages": tiling.stages}
@@ -167,8 +167,8 @@ def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target) -> GemmT
         split_k=tiling.split_k,
         k_steps=k_steps,
         waits_for_mma=uses_wgmma and not _is_plain(gemm, metas),
-        truncates=gemm.dtype == torch.bfloat16 and not target.converts_bfloat16,
         direct_to_lds=target.direct_to_lds,
+        truncates=gemm.dtype == torch.bfloat16 and not target.converts_bfloat16,
     )
 
 
@@ -200,6 +200,13 @@ def _in_runs(matrix: Matrix, encoding: str | None, block_k: int, target: Target)
     if sizes and strides[0] == 0 and sizes[0] < block_k and block_k % sizes[0] == 0:
         return matrix._replace(second=AxisGroup(strides[1:], units[1:], (), sizes[1:]), RUN=sizes[0])
     return matrix
+
+
+def _has_scale_for_block(term: Term, matrices: Sequence[Matrix], block_k: int) -> bool:
+    """Return whether an operand is nibbles times a scale that stays the same over each block of K."""
+    strides, _, _, sizes = matrices[-1].second
+    is_constant = bool(sizes) and strides[0] == 0 and sizes[0] % block_k == 0
+    return matrices[0].NIBBLES and term.formula == SCALED and matrices[-1].RUN == 1 and is_constant
 
 
 def _has_nibbles(encoding: str | None) -> bool:

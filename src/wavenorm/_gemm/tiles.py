@@ -19,6 +19,8 @@ SKINNY_M = 64
 _MIN_BLOCK_N, _MIN_BLOCK_K = 16, 32
 _MAX_SPLIT_K = 8
 _NIBBLE_BYTES = 0.5
+# The scales of smaller groups take more shared memory than the tiles for nibbles leave.
+_MIN_GROUP = 16
 # The waves that keep a compute unit busy, and the most that split-K gives it.
 _BUSY_WAVES = 6
 _SPLIT_WAVES = 8
@@ -39,6 +41,12 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     split_k: int = 1
+
+
+class Nibbles(NamedTuple):
+    """A right operand with two values in each byte, and how many share a scale, if they have one."""
+
+    group: int | None
 
 
 class _Reads(NamedTuple):
@@ -79,7 +87,15 @@ _WITH_PROLOGUE: _Table = {
     math.inf: [(256, 64, 128, 4, 3), (128, 64, 256, 4, 3)],
 }
 # For 4-bit weights, timed on an H200. Triton pipelines the scales only if each thread has two.
-_NIBBLES: _Table = {16: [(16, 32, 512, 2, 3)], 32: [(32, 64, 256, 2, 3)], SKINNY_M: [(64, 128, 256, 8, 3)]}
+_NIBBLES: _Table = {
+    8: [(8, 32, 512, 2, 4)],
+    16: [(16, 32, 512, 2, 3)],
+    32: [(32, 64, 256, 2, 3)],
+    SKINNY_M: [(64, 128, 256, 8, 3)],
+}
+# A block within one group has its sums scaled, which are fewer than its weights.
+_SCALED_BLOCK = 128
+_SCALED_SUMS: _Table = {SKINNY_M: [(64, 128, _SCALED_BLOCK, 8, 5)]}
 # On other GPUs, and for unaligned operands, each further stage costs registers.
 _THROUGH_REGISTERS: _Table = {
     16: [(16, 64, 256, 4, 2), (16, 32, 256, 2, 2), (16, 64, 128, 4, 2)],
@@ -101,12 +117,13 @@ def has_right_prologue(gemm: Gemm, metas: Sequence[TensorMeta]) -> bool:
 
 
 def tilings(
-    gemm: Gemm, shape: Sequence[int], metas: Sequence[TensorMeta], target: Target, nibbles: bool = False
+    gemm: Gemm,
+    shape: Sequence[int],
+    metas: Sequence[TensorMeta],
+    target: Target,
+    nibbles: Nibbles | None = None,
 ) -> list[Tiling]:
-    """Return tilings that fit the target. Of the timed ones, those that fill it come first.
-
-    `nibbles` says that the right operand has two values in each byte, and few scales.
-    """
+    """Return tilings that fit the target. Of the timed ones, those that fill it come first."""
     (batches, m, n), size = gemm.sizes(shape), gemm.dtype.itemsize
     left, right, epilogue = (
         [meta for source, meta in term if source.is_whole(meta)] for term in gemm.by_term(metas)
@@ -116,8 +133,12 @@ def tilings(
     if not all(map(_is_copyable, (*left, *right))):
         target = dataclasses.replace(target, async_copy=False)
     skinny, table = m <= SKINNY_M, _table(gemm, metas, target)
-    if nibbles and skinny and size == 2 and target.async_copy:
-        table, reads = _NIBBLES, reads._replace(right=_NIBBLE_BYTES)
+    if nibbles and (nibbles.group or _MIN_GROUP) >= _MIN_GROUP and skinny and size == 2 and target.async_copy:
+        whole_blocks = nibbles.group is not None and nibbles.group % _SCALED_BLOCK == 0
+        table, reads = (
+            _NIBBLES | _SCALED_SUMS if whole_blocks else _NIBBLES,
+            reads._replace(right=_NIBBLE_BYTES),
+        )
     # A skinny GEMM's block_k counts the weight's bytes as they are stored, down to half an operand's.
     unit = min(size, max(int(reads.right) // gemm.accumulators, size // 2, 1)) if skinny else size
     waves = {}

@@ -128,8 +128,19 @@ def _repair_fnuz() -> None:
 def _skip_waits() -> None:
     """It runs one program at a time, and has no instruction to wait with."""
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
-    nothing = types.SimpleNamespace(get_result=lambda _index: None)
-    interpreter.InterpreterBuilder.create_inline_asm = lambda *_: nothing
+
+
+def _stand_in_for_assembly() -> None:
+    """It runs none. All of wavenorm's waits or prefetches, but for one multiply-add of bytes."""
+
+    def assembly(_self: Any, text: str, _constraints: str, operands: Any, *_: Any) -> Any:
+        result = None
+        if "dp2a" in text:
+            byte, factor, term = (each.data for each in operands)
+            result = interpreter.TensorHandle(byte * factor + term, tl.uint32)
+        return types.SimpleNamespace(get_result=lambda _index: result)
+
+    interpreter.InterpreterBuilder.create_inline_asm = assembly
 
 
 def _patch_language_once_per_launch() -> None:
@@ -192,6 +203,7 @@ def repair() -> None:
     _repair_constants()
     _repair_fnuz()
     _skip_waits()
+    _stand_in_for_assembly()
     _patch_language_once_per_launch()
     _remember_types()
     # Every integer sum is otherwise done again in 64 bits, for an assertion that is switched off.

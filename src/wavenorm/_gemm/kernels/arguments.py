@@ -79,6 +79,8 @@ class GemmTile(NamedTuple):
     direct_to_lds: bool
     # Whether int8 operands are truncated to bfloat16, which is exact and saves rounding in software.
     truncates: bool
+    # Whether the right operand's second tensor has one scale for a block of K, which multiplies its sums.
+    scales_sums: bool = False
     runs_mainloop: bool = True
     runs_epilogue: bool = True
 
@@ -95,3 +97,4 @@ class OperandTile(NamedTuple):
     long_offsets: bool
     split_k: int = 1
     direct_to_lds: bool = False
+    waits_for_mma: bool = False

@@ -11,9 +11,11 @@ def decode(byte: tl.tensor, CODE: tl.tuple) -> tl.tensor:
     BIAS: tl.constexpr = CODE[1]
     NAN: tl.constexpr = CODE[2]
     if MANTISSA == 0:
-        # The smallest power of two is a subnormal float32.
-        power = tl.maximum(byte.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        value = tl.where(byte == NAN, float("nan"), power)
+        # A power of two is bfloat16's exponent. The mantissa's top bit makes 0 a subnormal and 255 a NaN.
+        # After a `tl.where`, LLVM would multiply by this in float32.
+        exponent = byte.to(tl.int32)
+        bits = tl.maximum(exponent << 7, 0x40) | ((exponent + 1) >> 8 << 6)
+        value = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif CODE[3]:
         value = byte.to(
             tl.float8e5 if MANTISSA == 2 else tl.float8e4nv if BIAS == 7 else tl.float8e4b8, bitcast=True
@@ -41,13 +43,14 @@ def nibbles(byte: tl.tensor, CODE: tl.tuple, AXIS: tl.constexpr, TILE: tl.conste
     """
     NATIVE: tl.constexpr = CODE[3]
     HALF: tl.constexpr = tl.float16 if CODE[0] == 0 and TILE.dtype == "fp16" else tl.bfloat16
-    word = byte.to(tl.uint32)
+    # Hopper's asynchronous matrix instruction has a thread read single bytes, and every other one four.
+    IN_WORDS: tl.constexpr = NATIVE and not TILE.waits_for_mma
     if CODE[0] == 0:
         # Each int4 plus 8 goes to bits 3 to 6 of the mantissa of 2.0.
-        word = (word * 0x8008 + 0x40404040) & 0x40784078
+        word = _multiply_add(byte, 0x8008, 0x40404040, IN_WORDS) & 0x40784078
     else:
         # Each e2m1's sign and magnitude go to bfloat16's fields, which leaves only the exponent's bias.
-        word = ((word * 0x1001) & 0x000F000F) * 0x1040 & 0x81C081C0
+        word = (_multiply_add(byte, 0x1001, 0, IN_WORDS) & 0x000F000F) * 0x1040 & 0x81C081C0
     pairs = tl.join(word.to(tl.int16), (word >> 16).to(tl.int16)).to(HALF, bitcast=True)
     pairs = pairs.to(HALF if NATIVE else tl.float32)
     if CODE[0] == 0:
@@ -56,6 +59,30 @@ def nibbles(byte: tl.tensor, CODE: tl.tuple, AXIS: tl.constexpr, TILE: tl.conste
     else:
         pairs *= 2.0**126
     return _merged(pairs if AXIS == 1 else tl.permute(pairs, (0, 2, 1)), AXIS)
+
+
+@triton.jit
+def _multiply_add(
+    byte: tl.tensor, FACTOR: tl.constexpr, TERM: tl.constexpr, IN_WORDS: tl.constexpr
+) -> tl.tensor:
+    """Return `byte * FACTOR + TERM` in 32 bits. The factor has 16.
+
+    NVIDIA's dot product of two halves with two bytes picks a byte out of its word at no cost.
+    """
+    if IN_WORDS:
+        result = tl.inline_asm_elementwise(
+            """{ .reg .b32 odd; shl.b32 odd, $5, 16;
+            dp2a.lo.u32.u32 $0, $5, $4, $9; dp2a.lo.u32.u32 $1, odd, $4, $9;
+            dp2a.hi.u32.u32 $2, $5, $4, $9; dp2a.hi.u32.u32 $3, odd, $4, $9; }""",
+            "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r",
+            [byte, tl.full((), FACTOR, tl.uint32), tl.full((), TERM, tl.uint32)],
+            tl.uint32,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        result = byte.to(tl.uint32) * FACTOR + TERM
+    return result
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from wavenorm._gemm.kernels.arguments import GemmTensors
-from wavenorm._gemm.kernels.operands import load, prologue, span
+from wavenorm._gemm.kernels.operands import load, load_operand, prologue, span
 from wavenorm._kernels.arguments import profile_name
 from wavenorm._kernels.pdl import wait_for_previous
 
@@ -66,9 +66,14 @@ def _mainloop(
         ks = span(start, TILE.k, TILE.block_k, EVEN, 1 - M_AXIS)
         left = prologue(LEFT, tensors.left, batch, rows, ks, TILE.pads_left, TILE)
         ks = span(start, TILE.k, TILE.block_k, EVEN, M_AXIS)
-        right = prologue(RIGHT, tensors.right, batch, columns, ks, TILE.pads_right, TILE)
-        for index in tl.static_range(len(accs)):
-            accs = accs[1:] + (_dot(left[0], right[index], accs[0], TILE),)
+        if TILE.scales_sums:
+            values = prologue(RIGHT, tensors.right[:1], batch, columns, ks, TILE.pads_right, TILE)[0]
+            scale = load_operand(tensors.right[1], batch, columns, ks, TILE).to(tl.float32)
+            accs = (accs[0] + _dot(left[0], values, tl.zeros_like(accs[0]), TILE) * scale,)
+        else:
+            right = prologue(RIGHT, tensors.right, batch, columns, ks, TILE.pads_right, TILE)
+            for index in tl.static_range(len(accs)):
+                accs = accs[1:] + (_dot(left[0], right[index], accs[0], TILE),)
         if TILE.eps is not None:
             squares += left[1].to(tl.float32) * left[1].to(tl.float32)
         if TILE.waits_for_mma:

@@ -61,7 +61,7 @@ def load(
 
 
 @triton.jit
-def _load_operand(
+def load_operand(
     matrix: Matrix, batch: tl.tensor, first: tl.tuple, ks: tl.tuple, TILE: tl.constexpr
 ) -> tl.tensor:
     """Load the values of one of an operand's tensors for a block of K, and read each byte only once."""
@@ -76,6 +76,9 @@ def _load_operand(
     else:
         if len(matrix.CODE) > 0:
             value = decode(value, matrix.CODE)
+            if RUN > 1 and TILE.dtype == "bf16" and value.dtype != tl.bfloat16:
+                # That is exact, and then one instruction multiplies two values by their scale.
+                value = value.to(tl.float32).to(tl.bfloat16)
         if RUN > 1:
             value = repeated(value, RUN, AXIS)
     return value
@@ -92,7 +95,7 @@ def prologue(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """Return a prologue's results for one block of K."""
-    values = FORMULA([_load_operand(each, batch, first, ks, TILE) for each in tensors], first[0])
+    values = FORMULA([load_operand(each, batch, first, ks, TILE) for each in tensors], first[0])
     if PADS:
         values = [tl.where(ks[1], each.to(tl.float32), 0.0) for each in values]
     return [tl.broadcast(each, first[0] + ks[0])[0] for each in values]

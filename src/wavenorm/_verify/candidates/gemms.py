@@ -62,10 +62,11 @@ def _dequantizing() -> Iterator[Pass]:
     formats = [Quant(getattr(torch, name)) for name in ELEMENTS]
     formats += [
         Quant(INT4, group_size=128, scale_dtype=torch.bfloat16),
+        Quant(INT4, group_size=512),
         Quant(torch.int8, group_size=32),
     ]
     formats += [MXFP8, MXFP4, dataclasses.replace(NVFP4, scale_layout="blocked")]
-    for quant, m, k in itertools.product(formats, (5, 40, 300), sizes(512, 4096)):
+    for quant, m, k in itertools.product(formats, (5, 12, 24, 40, 300), sizes(512, 4096)):
         input, weight = (meta(rows, k, dtype=torch.bfloat16, grad=False) for rows in (m, 136))
         yield from passes(linear, input, quantize(weight, quant))
         yield from passes(linear, quantize(input, quant), quantize(weight, quant))
