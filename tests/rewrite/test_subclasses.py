@@ -1,16 +1,19 @@
 """Weights that are tensor subclasses: torchao's, and one whose class nobody has heard of."""
 
 import copy
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import BF16, DEVICE, F32, ON_GPU, randn, rewritten
 from torch import nn
+from torch._inductor.cudagraph_trees import get_manager
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 import wavenorm as wn
+from wavenorm._runtime.torch_private import compile_fx
 
 ao = pytest.importorskip("torchao.quantization")
 ALWAYS = {"fuse": "always"}
@@ -140,6 +143,31 @@ def test_stock_compile_is_rewritten_too(request, launches):
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(model)(x), model(x))
     assert len(launches) == 2
+
+
+def test_compiled_code_takes_the_tensors_inside_a_weight_as_they_are_at_each_call(monkeypatch):
+    def recording(graph, inputs, **options):
+        classes.update(type(each) for each in inputs if isinstance(each, torch.Tensor))
+        return compile_fx(graph, inputs, **options)
+
+    classes, (model, _), (other, _) = set(), quantized(WEIGHTS["int8"]), quantized(WEIGHTS["int8"])
+    monkeypatch.setattr(sys.modules[wn.backend.__module__], "compile_fx", recording)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda module, x: module(x), backend=wn.backend, options=ALWAYS, dynamic=True)
+    for each, x in ((model, randn(2, 5, 64)), (other, randn(3, 7, 64))):
+        torch.testing.assert_close(compiled(each, x), each(x))
+    assert classes <= {torch.Tensor, nn.Parameter}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs CUDA graphs")
+def test_a_cuda_graph_copies_no_tensor_inside_a_weight():
+    (model, _), x = quantized(WEIGHTS["int8"]), randn(2, 5, 64)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=wn.backend, options={**ALWAYS, "mode": "reduce-overhead"})
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), model(x))
+    (node,) = (each for roots in get_manager(x.device.index).roots.values() for each in roots)
+    assert len(node.non_static_input_idx) == 1
 
 
 class Stored(torch.Tensor):

@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 
 from wavenorm._rewrite.inductor_pass import without_own_pass
 from wavenorm._rewrite.passes import read_options, rewrite_module
+from wavenorm._rewrite.subclasses.inputs import unwrap_inputs
 from wavenorm._runtime.torch_private import compile_fx, reset_cudagraphs
 
 
@@ -29,7 +30,12 @@ def backend(
     """
     policy = read_options(mode, options)
     rewrite_module(graph, policy)
-    return compile_fx(graph, example_inputs, config_patches={**without_own_pass(), **policy.settings})
+    settings = {**without_own_pass(), **policy.settings}
+    if (unwrapped := unwrap_inputs(graph)) is None:
+        return compile_fx(graph, example_inputs, config_patches=settings)
+    graph, arguments = unwrapped
+    compiled = compile_fx(graph, arguments(example_inputs), config_patches=settings)
+    return lambda *given: compiled(*arguments(given))
 
 
 # `torch.compiler.reset` calls this.

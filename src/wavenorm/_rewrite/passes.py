@@ -10,6 +10,7 @@ from wavenorm._core.errors import ArgumentError
 from wavenorm._core.target import named_target
 from wavenorm._rewrite.gemms import decide as gemms
 from wavenorm._rewrite.gemms.blas import keep_with_blas
+from wavenorm._rewrite.gemms.siblings import join_siblings
 from wavenorm._rewrite.graph.aliasing import analysis
 from wavenorm._rewrite.graph.decision import Decision
 from wavenorm._rewrite.graph.queries import remove_queries
@@ -55,6 +56,7 @@ def _rewrite(module: GraphModule, policy: BackendPolicy, is_whole: bool) -> list
     found = [*gemms.rewrite(module.graph, policy), *rewrite_all(module.graph, policy)]
     decisions = [decision for _, decision in sorted(found, key=lambda each: each[0])]
     keep_with_blas(module.graph, policy)
+    join_siblings(module.graph)
     if is_whole:
         gather_updates(module.graph)
     module.recompile()

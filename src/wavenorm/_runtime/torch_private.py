@@ -40,6 +40,7 @@ empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-
 view_base, version_of = operator.attrgetter("_base"), operator.attrgetter("_version")
 copy_each = torch._foreach_copy_
 addmm_activation = torch._addmm_activation
+unsafe_view = torch.ops.aten._unsafe_view.default
 sleep_on_gpu = torch.cuda._sleep
 # A build for the CPU has neither.
 current_device: Any = _C._cuda_getDevice if torch.backends.cuda.is_built() else None
@@ -279,6 +280,22 @@ def is_whole_graph(graph: torch.fx.Graph) -> bool:
     return hasattr(graph.owning_module, "compile_subgraph_reason")
 
 
+def inherit_source(new: Any, old: Any, attribute: str) -> None:
+    """Say that a graph's input is another's, or an attribute of it. CUDA graphs then copy no parameter."""
+    from torch._dynamo.source import AttrSource
+
+    source = getattr(old, "_dynamo_source", None)
+    new._dynamo_source = AttrSource(source, attribute) if source and attribute else source
+    new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
+
+
+def with_graph(module: torch.fx.GraphModule, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Return a module with another graph, and with all that Dynamo has noted on this one."""
+    new = torch.fx.GraphModule(module, graph)
+    vars(new).update(vars(module) | vars(new), meta=module.meta)
+    return new
+
+
 def compile_fx(*args: Any, **kwargs: Any) -> Any:
     """Compile one of Dynamo's graphs with Inductor."""
     from torch._inductor.compile_fx import compile_fx
@@ -287,7 +304,7 @@ def compile_fx(*args: Any, **kwargs: Any) -> Any:
 
 
 def replace_in_inductor(op: Any, module: str, factory: str) -> None:
-    """Make Inductor's Python code call `factory(text, static)(*lists)` for `op(*lists, text)`.
+    """Make Inductor's Python code call `factory(*texts, static)(*lists)` for `op(*lists, *texts)`.
 
     The factory runs once, as the code loads. `static` says that no size or stride is symbolic. This does
     nothing until Inductor is imported.
@@ -305,7 +322,9 @@ def replace_in_inductor(op: Any, module: str, factory: str) -> None:
         if graph.fx_wrapper:
             writeline(ExternKernelAllocLine(wrapper, node))
             return
-        *lists, text = node.codegen_args()
+        arguments = node.codegen_args()
+        count = sum(each.startswith("[") for each in arguments)
+        lists, texts = arguments[:count], arguments[count:]
         numbers = (number for each in node.inputs for number in (*each.get_size(), *each.get_stride()))
         static = not any(getattr(number, "free_symbols", None) for number in numbers)
         site = f"{factory}_{node.get_name()}"
@@ -313,7 +332,7 @@ def replace_in_inductor(op: Any, module: str, factory: str) -> None:
         while hasattr(wrapper, "parent_wrapper"):
             wrapper = wrapper.parent_wrapper
         wrapper.add_import_once(f"from {module} import {factory}")
-        wrapper.add_import_once(f"{site} = {factory}({text}, {static})")
+        wrapper.add_import_once(f"{site} = {factory}({', '.join([*texts, str(static)])})")
         writeline(f"{node.get_name()} = {site}({', '.join(lists)})")
 
     registry.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = registry.CustomCodegen(python=write)
