@@ -165,7 +165,7 @@ def test_compile_and_export_hold_the_op(launches):
         (lambda: {"weight": randn(8, 41)}, r"shapes \(..., in\) and \(out, in\)"),
         (
             lambda: {"weight": randn(8, 40, dtype=F16)},
-            "weight must be torch.float32 as input is, int8 or fp8",
+            "weight must be torch.float32 as input is, int8, fp8 or a whole Quantized",
         ),
         (lambda: {"weight": torch.empty(8, 40, device="meta")}, "weight must be on input's device"),
         (lambda: {"input": quantized(3, 40), "weight": quantized(8, 40)}, "or a Quantized"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import BF16, DEVICE, F16, F32, ON_GPU, planning_for, randn
 from support.gemms import assert_as_accurate
 from support.quant import E5M2, E8M0, FNUZ, FP8, INT4, INT8, QMAX, table
+from torch.utils._pytree import tree_map
 
 import wavenorm as wn
 from wavenorm._core.target import TARGETS
@@ -217,6 +218,10 @@ def test_an_input_that_trains_gets_its_gradient_from_pytorch(monkeypatch):
         ),
         (lambda q: {"weight": replace(q, data=q.data.to("meta"))}, "weight must be on input's device"),
         (lambda q: {"weight": replace(q, data=q.data.float())}, "weight.data must have a quantized dtype"),
+        (
+            lambda q: {"weight": replace(q, scale=q.scale.to(torch.uint8))},
+            "view it as the dtype of the scales",
+        ),
         (lambda _: {"input": randn(3, 128)}, r"have \(3, 128\) and \(8, 256\)"),
         (lambda q: {"weight": replace(q, tensor_scale=randn(3))}, "tensor_scale must have one element"),
         (lambda _: {"weight_scale": randn(8)}, "has its own scales"),
@@ -226,6 +231,22 @@ def test_a_bad_weight_is_named(change, message):
     weight = wn.quantize(randn(8, 256), FORMATS["int4"])
     with pytest.raises(ValueError, match=message):
         wn.linear(**{"input": randn(3, 256), "weight": weight, **change(weight)})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda q: replace(q, data=q.data.view(torch.uint8)), "int4 and no other format has the dtype uint8"),
+        (lambda q: replace(q, data=q.data.view(torch.int32)), "data must have a quantized dtype"),
+        (lambda q: replace(q, scale=randn(8, 4)), "for a group_size of 32"),
+        (lambda q: replace(q, scale=1.0), "scale must be a tensor"),
+    ],
+)
+def test_a_checkpoints_tensors_are_never_read_as_another_format(change, message):
+    weight = tree_map(lambda each: each, change(wn.quantize(randn(8, 64), wn.MXFP4)))
+    for use in (weight.dequantize, lambda: wn.linear(randn(3, 64), weight)):
+        with pytest.raises((TypeError, ValueError), match=message):
+            use()
 
 
 def test_the_operator_of_the_first_release_still_runs():

@@ -133,7 +133,9 @@ def _resolve(options: Options, inputs: Any, _to_float32: bool) -> Linear:
     elif weight.dtype in (input.dtype, *_QUANTIZED) or options.weight_packing is not None:
         dtype = input.dtype
     else:
-        raise ArgumentError(f"weight must be {input.dtype} as input is, int8 or fp8, but is {weight.dtype}")
+        raise ArgumentError(
+            f"weight must be {input.dtype} as input is, int8, fp8 or a whole Quantized, but is {weight.dtype}"
+        )
     out_dtype = float_dtype(
         "out_dtype", options.out_dtype, dtype if dtype and not is_quantized else torch.bfloat16
     )

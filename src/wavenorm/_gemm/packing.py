@@ -11,8 +11,8 @@ from wavenorm._core.errors import ArgumentError
 from wavenorm._core.layout import TensorMeta, dense, dtype_name
 from wavenorm._rownorm.quant import reference
 from wavenorm._rownorm.quant.buffers import group_count, padded
-from wavenorm._rownorm.quant.formats import BYTE_SCALES, ELEMENTS, TILED, element_name, stored_dtype
-from wavenorm._rownorm.quant.quantized import Quantized
+from wavenorm._rownorm.quant.formats import BYTE_SCALES, ELEMENTS, TILED, stored_dtype
+from wavenorm._rownorm.quant.quantized import Quantized, element_of
 
 
 class Packing(NamedTuple):
@@ -34,7 +34,8 @@ class Packing(NamedTuple):
 
 def scales_whole_rows(quantized: Quantized) -> bool:
     """Return whether its scales are plain floats that an epilogue can apply."""
-    return quantized._layout[0] is None and quantized.scale.itemsize > 1 and quantized.tensor_scale is None
+    is_float = getattr(quantized.scale, "itemsize", 0) > 1
+    return quantized._layout[0] is None and is_float and quantized.tensor_scale is None
 
 
 def row_scales(quantized: Quantized) -> Tensor:
@@ -45,8 +46,11 @@ def row_scales(quantized: Quantized) -> Tensor:
 def split(name: str, quantized: Quantized) -> tuple[dict[str, Any], Packing]:
     """Return an operand's tensors, as `name`, its `_groups` for the prologue and its `_scale` for after."""
     data, scale, outer = quantized.data, quantized.scale, quantized.tensor_scale
-    if (element := element_name(data.dtype)) not in ELEMENTS:
-        raise ArgumentError(f"{name}.data must have a quantized dtype, but is {data.dtype}")
+    element = element_of(name, quantized)
+    if scale.dtype == torch.uint8:
+        raise ArgumentError(
+            f"{name}.scale is torch.uint8; view it as the dtype of the scales that it replaces"
+        )
     tensors = {name: data if element == "int8" else data.view(torch.uint8)}
     if scales_whole_rows(quantized):
         tensors[f"{name}_scale"] = row_scales(quantized)
@@ -56,7 +60,7 @@ def split(name: str, quantized: Quantized) -> tuple[dict[str, Any], Packing]:
         if outer.numel() != 1:
             raise ArgumentError(f"{name}.tensor_scale must have one element, but has {outer.numel()}")
         tensors[f"{name}_scale"], outer = _per_row(outer.reshape(()), quantized), None
-    group_size, layout, odd = quantized._layout
+    group_size, layout, odd = quantized._layout[:3]
     return tensors, Packing(element, odd, group_size, dtype_name(scale.dtype), layout, outer)
 
 

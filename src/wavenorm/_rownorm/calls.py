@@ -64,7 +64,11 @@ def quantizing_call(
     data = _as_dtype(given.get("data", results[0]), _data_dtype(quant))
     scale = _as_dtype(given.get("scale", results[1]), quant.scale_dtype)
     residual, output = results[-1] if keeps_sum else None, results[2] if options.keep_output else None
-    layout = (*formats.grouping(quant.group_size, quant.scale_layout), odd)
+    layout = (
+        *formats.grouping(quant.group_size, quant.scale_layout),
+        odd,
+        *["int4"] * (quant.dtype == formats.INT4),
+    )
     return Quantized(data, scale, residual, output, layout, quant.tensor_scale)
 
 

@@ -206,8 +206,11 @@ def check_format(format: Format, static_tensor: bool) -> None:
         _check_choice(name, getattr(format, name), tuple(names))
     if not is_integer(format.num_rows_factor) or not 0 < format.num_rows_factor < 2**31:
         raise ArgumentError(f"num_rows_factor must be a positive int, but got {format.num_rows_factor!r}")
+    if format.group_size is not None and format.group_size < 1:
+        raise ArgumentError(
+            f"group_size must be positive, or None for one scale to a row, but got {format.group_size}"
+        )
     numbers = {
-        "group_size": format.group_size,
         static_name(format.scale_dtype): format.static_scale,
         "amax_limit": format.amax_limit,
     }
