@@ -61,7 +61,7 @@ def assert_alike(model, twin, x):
 
 def test_one_capture_serves_every_layer_and_size(made, launches):
     model, twin, report = stack()
-    assert set(report.unfused.values()) == {"it is captured at its first call"}
+    assert set(report.unfused.values()) == {"it is captured at its first call outside torch.compile"}
     # Sizes that are equal in the first call need not stay so.
     for shape in ((3, 3, 16), (2, 7, 16), (5, 2, 16)):
         launches.clear()
@@ -281,7 +281,21 @@ def count_steps(output):
     return len(found)
 
 
+def _writes_to_a_constant(mix, x):
+    with torch.no_grad():
+        constant = F.gelu(mix(x))
+    return constant.mul_(x)
+
+
+def _gains_axes_later(mix, x):
+    vector, weight = x.sum((0, 1)), mix.weight.detach()
+    output = F.linear(vector, weight) + F.linear(vector, weight)
+    return x + output + vector.unsqueeze_(0).unsqueeze_(0).detach()
+
+
 STEPS_ON_ROWS = {
+    "a write to a result that has no gradient": _writes_to_a_constant,
+    "an input that gains axes later": _gains_axes_later,
     "two layers": lambda mix, x: mix(x) + mix(x),
     "heads": lambda mix, x: mix(x).view(*x.shape[:2], 2, 8).softmax(-1).flatten(2),
     "an MLP": lambda mix, x: mix(F.gelu(mix(x))),
@@ -296,7 +310,7 @@ STEPS_ON_ROWS = {
 
 
 @pytest.mark.parametrize("name", STEPS_ON_ROWS)
-def test_linear_layers_share_a_flat_view_of_their_rows(name, monkeypatch):
+def test_rows_stay_one_matrix_where_that_changes_nothing(name, monkeypatch):
     class Steps(Block):
         def after(self, x):
             return STEPS_ON_ROWS[name](self.mix, x)
@@ -309,6 +323,15 @@ def test_linear_layers_share_a_flat_view_of_their_rows(name, monkeypatch):
         steps = count_steps(model(x))
         monkeypatch.setattr("wavenorm._patch.blocks.graph.keep_matrices", lambda _: None)
         assert steps < count_steps(stack(Steps)[0](x))
+
+
+def test_a_layers_result_that_leaves_the_block_is_no_view():
+    class Ends(Block):
+        def forward(self, x):
+            return F.linear(F.gelu(self.mix(self.norm(x + self.mix(x)))), self.mix.weight)
+
+    model, _, report = stack(Ends)
+    assert (model(leaf(2, 3, 16))._base, len(report.fused)) == (None, 5)
 
 
 class SwiGLU(Block):

@@ -70,6 +70,11 @@ def partly_under_autocast(x, first, second, bias):
         return output, F.linear(hidden, second, bias)
 
 
+def in_a_transform(x, first, second, bias):
+    hidden = norm(x)
+    return torch.vmap(lambda each: each * F.linear(hidden, first) * F.linear(hidden, second)[..., :8])(bias)
+
+
 @pytest.mark.parametrize(
     ("function", "counts"),
     [
@@ -81,6 +86,7 @@ def partly_under_autocast(x, first, second, bias):
         (with_a_write_between, []),
         (with_a_layer_between, []),
         (partly_under_autocast, []),
+        (in_a_transform, []),
     ],
 )
 def test_layers_are_joined_where_that_changes_nothing(function, counts, joined):
@@ -94,6 +100,14 @@ def test_frozen_weights_and_autocast(joined):
     with torch.autocast(DEVICE.type, BF16):
         assert_same_outcome(outcome(rewritten(three)[0], tensors), outcome(three, tensors))
     assert joined == [3]
+
+
+def test_joined_layers_have_second_derivatives():
+    assert torch.autograd.gradgradcheck(
+        lambda x, first, second, bias: siblings.linears(x, first, None, second, bias),
+        [each.detach().double().requires_grad_() for each in operands().values()],
+        fast_mode=True,
+    )
 
 
 def test_inductor_calls_the_sum_of_products_directly_at_any_size():

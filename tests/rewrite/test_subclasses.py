@@ -159,6 +159,14 @@ def test_compiled_code_takes_the_tensors_inside_a_weight_as_they_are_at_each_cal
     assert classes <= {torch.Tensor, nn.Parameter}
 
 
+def test_a_graph_may_also_read_a_tensor_inside_a_weight():
+    def function(x):
+        return model(x) * model.down.weight.scale.mean()
+
+    (model, _), x = quantized(WEIGHTS["int8"]), randn(2, 5, 64)
+    torch.testing.assert_close(torch.compile(function, backend=wn.backend, options=ALWAYS)(x), function(x))
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs CUDA graphs")
 def test_a_cuda_graph_copies_no_tensor_inside_a_weight():
     (model, _), x = quantized(WEIGHTS["int8"]), randn(2, 5, 64)

@@ -14,7 +14,7 @@ from wavenorm._gemm import capability, cost
 from wavenorm._gemm.formula import IDENTITY, SCALED, source
 from wavenorm._gemm.kernels.arguments import AxisGroup, GemmTensors, GemmTile, Matrix, OperandTile, Vector
 from wavenorm._gemm.problem import Gemm, Source, Term
-from wavenorm._gemm.tiles import SKINNY_M, Nibbles, Tiling, has_right_prologue, tilings
+from wavenorm._gemm.tiles import SKINNY_M, SMALL_SHARED_BYTES, Tiling, has_right_prologue, tilings
 from wavenorm._kernels.arguments import Generated
 from wavenorm._rownorm.quant.formats import ELEMENTS, POWER_OF_TWO
 
@@ -34,8 +34,6 @@ _REDUCTION = Tiling(block_m=4, block_n=128, block_k=0, warps=MIN_WAVES, stages=1
 _OPERAND_TILE = 8, 512
 # In elements. A tile's indices run past a tensor's end, though its masks do not.
 _MAX_SHORT_OFFSET = 2**30
-# With no more shared memory, that limits the resident programs, so registers need not be spared.
-_SMALL_SHARED_BYTES = 100 * 1024
 # The fewest rows of A for which Triton uses wgmma, Hopper's asynchronous matrix instruction.
 _WGMMA_ROWS = 64
 
@@ -58,9 +56,8 @@ def plan_gemm(
 
     encodings = encodings or {}
     weight, *scales = (named for _, named in gemm.by_term(list(inputs.items()))[1])
-    group = min((meta.shape[-1] for _, meta in scales), default=None)
-    nibbles = Nibbles(group) if _has_nibbles(encodings.get(weight[0])) else None
-    tiling = tiling or tilings(gemm, shape, metas, target, nibbles)[0]
+    groups = [meta.shape[-1] for _, meta in scales] if _has_nibbles(encodings.get(weight[0])) else None
+    tiling = tiling or tilings(gemm, shape, metas, target, groups)[0]
     scratch = {}
     if tiling.split_k > 1:
         accumulator_dtype = torch.int32 if gemm.dtype == torch.int8 else torch.float32
@@ -72,8 +69,9 @@ def plan_gemm(
         tuple(_matrix(source, *named, constant_first=index == 1) for source, named in term)
         for index, term in enumerate(gemm.by_term(list(inputs.items())))
     )
+    wgmma = _uses_wgmma(gemm, metas, m, tiling, target)
     left, right = (
-        tuple(_in_runs(each, encodings.get(each.pointer), tiling.block_k, target) for each in operand)
+        tuple(_in_runs(each, encodings.get(each.pointer), tiling.block_k, target, wgmma) for each in operand)
         for operand in (left, right)
     )
     workspace = [Vector(name) if name in scratch else None for name in ("partials", "squares")]
@@ -82,6 +80,7 @@ def plan_gemm(
     if gemm.k % 2 and any(each.NIBBLES for each in left):
         # The unused half of a row's last byte is loaded, whatever it holds.
         tile = tile._replace(pads_left=True)
+    # Scaling a block's sums takes a second set of accumulators, for which only small tiles have room.
     if m <= SKINNY_M and target.async_copy and _has_scale_for_block(gemm.right, right, tiling.block_k):
         tile = tile._replace(scales_sums=True)
     formulas = gemm.left.formula, IDENTITY if tile.scales_sums else gemm.right.formula, gemm.epilogue.formula
@@ -92,7 +91,8 @@ def plan_gemm(
         arguments = {"tensors": tensors, "m": m, "total_m": batches * m, "TILE": tile}
         arguments |= {"LEFT": left, "RIGHT": right, "EPILOGUE": epilogue, "NAME": _name(gemm, tile)}
         block, options = (tile.block_m, tile.block_n), {"num_stages": tiling.stages}
-        if target.shared_bytes <= _SMALL_SHARED_BYTES:
+        if target.shared_bytes <= SMALL_SHARED_BYTES:
+            # Registers then need not be spared.
             options |= register_limit(target.thread_registers(tiling.warps * target.wave), target)
         return Launch("gemm", (programs,), tiling.warps, block, _MODULE, arguments, options)
 
@@ -141,10 +141,6 @@ def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target) -> GemmT
     extent = max(each.extent for each in (*metas, *buffers.outputs.values(), *buffers.scratch.values()))
     k_steps = ceil_div(gemm.k, tiling.block_k * tiling.split_k)
     even_k = gemm.k == k_steps * tiling.block_k * tiling.split_k
-    # On Hopper, A has at least 64 rows and B only 8. Only A can come straight from a prologue's registers.
-    swap_ab = m <= SKINNY_M or has_right_prologue(gemm, metas)
-    a_rows = tiling.block_n if swap_ab else tiling.block_m
-    uses_wgmma = target.name == "sm_90" and tiling.warps >= MIN_WAVES and a_rows >= _WGMMA_ROWS
 
     def pads(term: Term) -> bool:
         """A load past the end gives zeros, but a formula or a broadcast may not."""
@@ -160,16 +156,26 @@ def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target) -> GemmT
         dtype=_TRITON_NAMES[gemm.dtype],
         precision="tf32" if capability.uses_tf32(gemm, target) else "ieee",
         eps=gemm.eps,
-        swap_ab=swap_ab,
+        swap_ab=_swaps(gemm, metas, m),
         pads_left=pads(gemm.left),
         pads_right=pads(gemm.right),
         long_offsets=extent > _MAX_SHORT_OFFSET,
         split_k=tiling.split_k,
         k_steps=k_steps,
-        waits_for_mma=uses_wgmma and not _is_plain(gemm, metas),
-        direct_to_lds=target.direct_to_lds,
+        waits_for_mma=_uses_wgmma(gemm, metas, m, tiling, target) and not _is_plain(gemm, metas),
         truncates=gemm.dtype == torch.bfloat16 and not target.converts_bfloat16,
+        direct_to_lds=target.direct_to_lds,
     )
+
+
+def _swaps(gemm: Gemm, metas: Sequence[TensorMeta], m: int) -> bool:
+    """On Hopper, A has at least 64 rows and B only 8. Only A can come from a prologue's registers."""
+    return m <= SKINNY_M or has_right_prologue(gemm, metas)
+
+
+def _uses_wgmma(gemm: Gemm, metas: Sequence[TensorMeta], m: int, tiling: Tiling, target: Target) -> bool:
+    a_rows = tiling.block_n if _swaps(gemm, metas, m) else tiling.block_m
+    return target.name == "sm_90" and tiling.warps >= MIN_WAVES and a_rows >= _WGMMA_ROWS
 
 
 def _is_plain(gemm: Gemm, metas: Sequence[TensorMeta]) -> bool:
@@ -190,12 +196,14 @@ def _matrix(source: Source, name: str, meta: TensorMeta, constant_first: bool) -
     return Matrix(name, *groups, source.start, source.start + math.prod(size for size, _ in first))
 
 
-def _in_runs(matrix: Matrix, encoding: str | None, block_k: int, target: Target) -> Matrix:
+def _in_runs(
+    matrix: Matrix, encoding: str | None, block_k: int, target: Target, wgmma: bool = False
+) -> Matrix:
     """Say how an operand's tensor is decoded, and how many values along K each of its loads serves."""
     if encoding is not None:
         matrix = matrix._replace(CODE=_code(encoding, target))
         if _has_nibbles(encoding):
-            return matrix._replace(RUN=2, NIBBLES=True)
+            return matrix._replace(RUN=2, NIBBLES=True, IN_WORDS=_computes_in_halves(target) and not wgmma)
     strides, units, _, sizes = matrix.second
     if sizes and strides[0] == 0 and sizes[0] < block_k and block_k % sizes[0] == 0:
         return matrix._replace(second=AxisGroup(strides[1:], units[1:], (), sizes[1:]), RUN=sizes[0])
@@ -215,8 +223,11 @@ def _has_nibbles(encoding: str | None) -> bool:
 
 def _code(encoding: str, target: Target) -> tuple[int, ...]:
     bits, *fields = (8, 0, 127, 255) if encoding == POWER_OF_TWO else ELEMENTS[encoding][1:]
-    computes_in_halves = target.backend == "cuda" and target.converts_bfloat16
-    return *fields, encoding in target.dots if bits == 8 else computes_in_halves
+    return *fields, encoding in target.dots if bits == 8 else _computes_in_halves(target)
+
+
+def _computes_in_halves(target: Target) -> bool:
+    return target.backend == "cuda" and target.converts_bfloat16
 
 
 def _group(axes: Sequence[tuple[int, int]], vector: int, constant: bool) -> AxisGroup:

@@ -36,17 +36,14 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         input, *weights = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        found: list[Tensor | None] = [None] * len(needed)
-        given = {index: grad.flatten(0, -2) for index, grad in enumerate(grads) if grad is not None}
-        for index, grad in given.items():
-            if needed[2 * index + 1]:
-                found[2 * index + 1] = grad.t().mm(input.flatten(0, -2))
-            if needed[2 * index + 2]:
-                found[2 * index + 2] = grad.sum(0)
-        if given:
-            found[0] = _input_gradient([*given.values()], [weights[index] for index in given]).view(ctx.shape)
-        return tuple(found)
+        needed, parameters = ctx.needs_input_grad, list[Tensor | None]()
+        matrices = [None if grad is None else grad.flatten(0, -2) for grad in grads]
+        for grad, of_weight, of_bias in zip(matrices, needed[1::2], needed[2::2], strict=True):
+            parameters.append(grad.t().mm(input.flatten(0, -2)) if of_weight and grad is not None else None)
+            parameters.append(grad.sum(0) if of_bias and grad is not None else None)
+        pairs = [(grad, weight) for grad, weight in zip(matrices, weights, strict=True) if grad is not None]
+        total = _input_gradient(*map(list, zip(*pairs, strict=True))).view(ctx.shape) if pairs else None
+        return total, *parameters
 
 
 def _input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
@@ -63,7 +60,8 @@ def _allocate(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
 def _sum_of_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Tensor:
     total = _allocate(lefts, rights)
     for index, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-        total.addmm_(left, right, beta=min(index, 1))
+        # With a beta of 0, BLAS does not read what the memory held.
+        total.addmm_(left, right, beta=1 if index else 0)
     return total
 
 

@@ -16,6 +16,8 @@ from wavenorm._gemm.problem import Gemm, Term
 # A dynamic M is autotuned once for each of these limits. Up to `SKINNY_M`, reading the weight sets the time.
 M_BUCKETS = (16, 64, 512)
 SKINNY_M = 64
+# With no more shared memory than this, that is what limits the resident programs.
+SMALL_SHARED_BYTES = 100 * 1024
 _MIN_BLOCK_N, _MIN_BLOCK_K = 16, 32
 _MAX_SPLIT_K = 8
 _NIBBLE_BYTES = 0.5
@@ -41,12 +43,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     split_k: int = 1
-
-
-class Nibbles(NamedTuple):
-    """A right operand with two values in each byte, and how many share a scale, if they have one."""
-
-    group: int | None
 
 
 class _Reads(NamedTuple):
@@ -87,13 +83,10 @@ _WITH_PROLOGUE: _Table = {
     math.inf: [(256, 64, 128, 4, 3), (128, 64, 256, 4, 3)],
 }
 # For 4-bit weights, timed on an H200. Triton pipelines the scales only if each thread has two.
-_NIBBLES: _Table = {
-    8: [(8, 32, 512, 2, 4)],
-    16: [(16, 32, 512, 2, 3)],
-    32: [(32, 64, 256, 2, 3)],
-    SKINNY_M: [(64, 128, 256, 8, 3)],
-}
-# A block within one group has its sums scaled, which are fewer than its weights.
+_NIBBLES: _Table = {16: [(16, 32, 512, 2, 3)], 32: [(32, 64, 256, 2, 3)], SKINNY_M: [(64, 128, 256, 8, 3)]}
+# Half the rows leave room for another stage.
+_FEW_ROWS: _Table = {8: [(8, 32, 512, 2, 4)]}
+# A block within one group has its sums scaled, which are fewer than its weights. Nibbles count as bytes here.
 _SCALED_BLOCK = 128
 _SCALED_SUMS: _Table = {SKINNY_M: [(64, 128, _SCALED_BLOCK, 8, 5)]}
 # On other GPUs, and for unaligned operands, each further stage costs registers.
@@ -121,9 +114,12 @@ def tilings(
     shape: Sequence[int],
     metas: Sequence[TensorMeta],
     target: Target,
-    nibbles: Nibbles | None = None,
+    nibble_groups: Sequence[int] | None = None,
 ) -> list[Tiling]:
-    """Return tilings that fit the target. Of the timed ones, those that fill it come first."""
+    """Return tilings that fit the target. Of the timed ones, those that fill it come first.
+
+    If the right operand has two values in each byte, `nibble_groups` has each of its scales' group size.
+    """
     (batches, m, n), size = gemm.sizes(shape), gemm.dtype.itemsize
     left, right, epilogue = (
         [meta for source, meta in term if source.is_whole(meta)] for term in gemm.by_term(metas)
@@ -133,12 +129,9 @@ def tilings(
     if not all(map(_is_copyable, (*left, *right))):
         target = dataclasses.replace(target, async_copy=False)
     skinny, table = m <= SKINNY_M, _table(gemm, metas, target)
-    if nibbles and (nibbles.group or _MIN_GROUP) >= _MIN_GROUP and skinny and size == 2 and target.async_copy:
-        whole_blocks = nibbles.group is not None and nibbles.group % _SCALED_BLOCK == 0
-        table, reads = (
-            _NIBBLES | _SCALED_SUMS if whole_blocks else _NIBBLES,
-            reads._replace(right=_NIBBLE_BYTES),
-        )
+    timed = skinny and size == 2 and target.async_copy
+    if nibble_groups is not None and min(nibble_groups, default=_MIN_GROUP) >= _MIN_GROUP and timed:
+        table, reads = _nibble_table(nibble_groups, target), reads._replace(right=_NIBBLE_BYTES)
     # A skinny GEMM's block_k counts the weight's bytes as they are stored, down to half an operand's.
     unit = min(size, max(int(reads.right) // gemm.accumulators, size // 2, 1)) if skinny else size
     waves = {}
@@ -170,6 +163,12 @@ def _table(gemm: Gemm, metas: Sequence[TensorMeta], target: Target) -> _Table:
     if has_right_prologue(gemm, metas):
         return _WITH_PROLOGUE
     return _QUANTIZED if gemm.dtype.itemsize == 1 else _PLAIN
+
+
+def _nibble_table(groups: Sequence[int], target: Target) -> _Table:
+    few_rows = _FEW_ROWS if target.shared_bytes > SMALL_SHARED_BYTES else {}
+    scaled_sums = _SCALED_SUMS if any(size % _SCALED_BLOCK == 0 for size in groups) else {}
+    return few_rows | _NIBBLES | scaled_sums
 
 
 def _staged(gemm: Gemm, metas: Sequence[TensorMeta], target: Target) -> _Reads:

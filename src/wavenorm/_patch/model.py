@@ -116,7 +116,9 @@ def _children_first(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 def _check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+        raise TypeError(
+            f"model must be a torch.nn.Module, such as a pipeline's unet, but got {type(model).__name__}"
+        )
 
 
 def _is_named_norm(module: torch.nn.Module) -> bool:

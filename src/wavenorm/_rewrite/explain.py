@@ -22,7 +22,9 @@ class Explanation:
 
     def __str__(self) -> str:
         if not self.decisions:
-            return "No norm or GEMM was found in the code that Dynamo compiles."
+            return (
+                "No norm or GEMM was found in the code that Dynamo compiles. For wavenorm's own, use plan()."
+            )
         sections = collections.defaultdict(list)
         for each in sorted(self.decisions, key=lambda each: not each.fused):
             sections[each.fused, without_suffixes(each.reason)].append(each)

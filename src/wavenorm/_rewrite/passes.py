@@ -26,6 +26,8 @@ def read_options(
     mode: str | None, options: Mapping[str, Any] | None, target: str | None = None
 ) -> BackendPolicy:
     """Return the policy for the backend's options."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options must be a dict, such as {{'fuse': 'always'}}, but got {options!r}")
     others = {name.replace("-", "_"): setting for name, setting in (options or {}).items()}
     fuse, mode = others.pop("fuse", "auto"), others.pop("mode", mode)
     if fuse not in ("auto", "always"):

@@ -63,6 +63,8 @@ ATEN, OWN_OPS = "torch._ops.aten", "torch._ops.wavenorm"
 # Dynamo's higher-order ops for a checkpointed region, and for a function that it does not trace.
 CHECKPOINT_OP, OPAQUE_OPS = "tag_activation_checkpoint", ("flat_apply", "invoke_leaf_function")
 ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD = "_enter_autocast", "_exit_autocast", "_set_grad_enabled"
+# The calls by which a graph enters a `torch.func` transform.
+TRANSFORMS = tuple(f"_{name}_increment_nesting" for name in ("vmap", "grad", "jvp"))
 # How the names of calls start that take no tensor, and yet change no state.
 INERT_CALLS = ("_log_api", "_check", "_assert", "sym_", "_constrain")
 _CUDAGRAPH_TREES = "torch._inductor.cudagraph_trees"
@@ -280,8 +282,8 @@ def is_whole_graph(graph: torch.fx.Graph) -> bool:
     return hasattr(graph.owning_module, "compile_subgraph_reason")
 
 
-def inherit_source(new: Any, old: Any, attribute: str) -> None:
-    """Say that a graph's input is another's, or an attribute of it. CUDA graphs then copy no parameter."""
+def inherit_source(new: Any, old: Any, attribute: str | None) -> None:
+    """Say that a graph's input is another's, or an attribute of it, and as static for CUDA graphs."""
     from torch._dynamo.source import AttrSource
 
     source = getattr(old, "_dynamo_source", None)

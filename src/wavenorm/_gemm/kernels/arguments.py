@@ -32,6 +32,8 @@ class Matrix(NamedTuple):
     # Triton 3.6 cannot take a name here.
     CODE: tuple[int, ...] = ()
     NIBBLES: bool = False
+    # Whether an NVIDIA thread has four neighbouring bytes of nibbles in a word. For wgmma it has single ones.
+    IN_WORDS: bool = False
 
 
 class Vector(NamedTuple):
@@ -97,4 +99,3 @@ class OperandTile(NamedTuple):
     long_offsets: bool
     split_k: int = 1
     direct_to_lds: bool = False
-    waits_for_mma: bool = False

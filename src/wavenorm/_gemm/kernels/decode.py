@@ -12,7 +12,7 @@ def decode(byte: tl.tensor, CODE: tl.tuple) -> tl.tensor:
     NAN: tl.constexpr = CODE[2]
     if MANTISSA == 0:
         # A power of two is bfloat16's exponent. The mantissa's top bit makes 0 a subnormal and 255 a NaN.
-        # After a `tl.where`, LLVM would multiply by this in float32.
+        # It is all integer arithmetic, since LLVM widens a product to float32 if a factor is selected.
         exponent = byte.to(tl.int32)
         bits = tl.maximum(exponent << 7, 0x40) | ((exponent + 1) >> 8 << 6)
         value = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -36,15 +36,15 @@ def _small_float(code: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, NA
 
 
 @triton.jit
-def nibbles(byte: tl.tensor, CODE: tl.tuple, AXIS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def nibbles(
+    byte: tl.tensor, CODE: tl.tuple, IN_WORDS: tl.constexpr, AXIS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
     """Return the two values of each byte, the low half's first, along an axis that is twice as long.
 
     Both become 16-bit floats in one word, so that each instruction serves two. Nothing here rounds.
     """
     NATIVE: tl.constexpr = CODE[3]
     HALF: tl.constexpr = tl.float16 if CODE[0] == 0 and TILE.dtype == "fp16" else tl.bfloat16
-    # Hopper's asynchronous matrix instruction has a thread read single bytes, and every other one four.
-    IN_WORDS: tl.constexpr = NATIVE and not TILE.waits_for_mma
     if CODE[0] == 0:
         # Each int4 plus 8 goes to bits 3 to 6 of the mantissa of 2.0.
         word = _multiply_add(byte, 0x8008, 0x40404040, IN_WORDS) & 0x40784078
@@ -70,6 +70,7 @@ def _multiply_add(
     NVIDIA's dot product of two halves with two bytes picks a byte out of its word at no cost.
     """
     if IN_WORDS:
+        # $4 holds four bytes, whose results are $0 to $3. $5 is the factor and $9 the term.
         result = tl.inline_asm_elementwise(
             """{ .reg .b32 odd; shl.b32 odd, $5, 16;
             dp2a.lo.u32.u32 $0, $5, $4, $9; dp2a.lo.u32.u32 $1, odd, $4, $9;

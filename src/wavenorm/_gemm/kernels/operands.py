@@ -72,12 +72,12 @@ def load_operand(
         ks = span(ks[2] // RUN, (TILE.k + RUN - 1) // RUN, TILE.block_k // RUN, EVEN, AXIS)
     value = load(matrix, batch, first, ks, TILE.direct_to_lds)
     if matrix.NIBBLES:
-        value = nibbles(value, matrix.CODE, AXIS, TILE)
+        value = nibbles(value, matrix.CODE, matrix.IN_WORDS, AXIS, TILE)
     else:
         if len(matrix.CODE) > 0:
             value = decode(value, matrix.CODE)
             if RUN > 1 and TILE.dtype == "bf16" and value.dtype != tl.bfloat16:
-                # That is exact, and then one instruction multiplies two values by their scale.
+                # bfloat16 holds any 8-bit scale exactly, and lets one instruction scale two values.
                 value = value.to(tl.float32).to(tl.bfloat16)
         if RUN > 1:
             value = repeated(value, RUN, AXIS)

@@ -27,7 +27,7 @@ from wavenorm._runtime.torch_private import (
     saved_tensors_hooks,
 )
 
-NOT_CALLED = "it is captured at its first call"
+NOT_CALLED = "it is captured at its first call outside torch.compile"
 # The most captures in one cache, and for one kind of call to one block. Each size of 1 may take another.
 _MOST_CAPTURES = 8
 

@@ -31,14 +31,17 @@ def keep_matrices(graph: Graph) -> None:
 
 
 def _is_private(node: Node) -> bool:
-    """Return whether no code outside the graph's own sees a value, and so could tell that it is a view."""
+    """Return whether nothing could tell that a value has become a view: no other code, and no write."""
     aliases, memory = analysis(node.graph), storages(node)
-    return all(map(memory.isdisjoint, (aliases.returned, aliases.observed, aliases.restrided)))
+    seen = any(memory & each for each in (aliases.returned, aliases.observed, aliases.restrided))
+    return not (seen or aliases.writes_after(node, memory))
 
 
 def _is_layer(node: Node) -> bool:
     call = parse(node)
     if call.name != "linear" or not all(is_plain(value(each)) for each in (node, *node.all_input_nodes)):
+        return False
+    if storages(*node.all_input_nodes) & analysis(node.graph).restrided:
         return False
     input, weight, bias = (value(call.get(name)) for name in ("input", "weight", "bias"))
     return input.dim() > 2 and weight.dim() == 2 and (bias is None or bias.dim() == 1)
@@ -52,9 +55,9 @@ def _is_rowwise(node: Node) -> bool:
 def _ignores_shape(user: Node, node: Node) -> bool:
     """Return whether a call does the same for any shape of a contiguous tensor."""
     call = parse(user)
-    gives_sizes = not any(isinstance(each, torch.dtype) for each in (*user.args, *user.kwargs.values()))
+    has_dtype = any(isinstance(each, torch.dtype) for each in (*user.args, *user.kwargs.values()))
     return user.target is overwrite_gradient or (
-        call.name in ("view", "reshape") and call.input is node and gives_sizes and is_reshape(user)
+        call.name in ("view", "reshape") and call.input is node and not has_dtype and is_reshape(user)
     )
 
 
@@ -78,6 +81,7 @@ def _flatten(input: Node, layers: list[Node]) -> Node:
     with input.graph.inserting_before(layers[0]):
         shape = input.graph.call_method("size", (input,))
         matrix = input.graph.call_method("flatten", (input, 0, -2))
+    # `parse` wants one. Like those of the layers, it keeps the shape from before.
     matrix.meta["example_value"] = value(input)
     for each in layers:
         each.replace_input_with(input, matrix)

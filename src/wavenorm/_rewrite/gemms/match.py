@@ -42,7 +42,7 @@ def match_gemm(node: Node) -> GemmCall:
         raise DeclinedError("the kernel takes plain strided tensors")
     if value(node).requires_grad:
         raise DeclinedError(
-            "it needs gradients, and the fused kernel has no backward pass; infer under torch.no_grad()"
+            "it needs gradients, and the fused kernel has no backward pass; to infer, use torch.no_grad()"
         )
     if (reason := unsupported_dtype([value(node).dtype])) is not None:
         raise DeclinedError(reason)

@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 from wavenorm._functions import FUNCTIONS
 from wavenorm._gemm.siblings import linears
 from wavenorm._rewrite.graph.aliasing import analysis, storages
-from wavenorm._rewrite.graph.calls import is_plain, parse, value
+from wavenorm._rewrite.graph.calls import is_plain, parse, value, written_name
 from wavenorm._rewrite.norms.profit import readers
-from wavenorm._runtime.torch_private import transformed
+from wavenorm._runtime.torch_private import TRANSFORMS, transformed
 
 
 def join_siblings(graph: Graph) -> None:
@@ -20,7 +20,11 @@ def join_siblings(graph: Graph) -> None:
 
     Backward keeps each layer's gradient until it has all. So only layers that follow one another are joined.
     """
-    if transformed() or analysis(graph).has_tangents:
+    if (
+        transformed()
+        or analysis(graph).has_tangents
+        or any(written_name(each) in TRANSFORMS for each in graph.nodes)
+    ):
         return
     found = [node for node in graph.nodes if parse(node).name == "linear"]
     for input, run in [
@@ -45,10 +49,11 @@ def _can_join(layers: Sequence[Node]) -> bool:
     given = [*filter(None, operands)]
     if not all(is_plain(value(each)) for each in (*given, *layers)) or max(given) > layers[0]:
         return False
-    ranks = (each is None or value(each).dim() == 2 - index % 2 for index, each in enumerate(parameters))
+    matrices = all(value(weight).dim() == 2 for weight in parameters[::2])
+    vectors = all(bias is None or value(bias).dim() == 1 for bias in parameters[1::2])
     trains = all(value(each).requires_grad for each in (input, *layers))
     conflict = analysis(layers[0].graph).first_conflict(layers, storages(*given), set())
-    return all(ranks) and value(input).dim() > 1 and trains and conflict is None
+    return matrices and vectors and value(input).dim() > 1 and trains and conflict is None
 
 
 def _join(layers: Sequence[Node]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from wavenorm._rewrite.graph.aliasing import storages
 from wavenorm._rewrite.graph.calls import is_plain, parse, value
 from wavenorm._runtime.torch_private import inherit_source, is_wrapper_subclass, with_graph
 
@@ -16,11 +17,14 @@ from wavenorm._runtime.torch_private import inherit_source, is_wrapper_subclass,
 def unwrap_inputs(module: GraphModule) -> tuple[GraphModule, Callable[[Sequence[Any]], list[Any]]] | None:
     """Return such a copy of one of Dynamo's graphs, and how its arguments follow from the original's."""
     inputs = module.graph.find_nodes(op="placeholder")
-    if not any(map(_inner_tensors, inputs)):
+    memory = storages(*inputs)
+    opened = [_inner_tensors(node, memory) for node in inputs]
+    if not any(opened):
         return None
-    graph, copies, paths = Graph(), dict[Node, Node](), list[tuple[int, str]]()
-    for index, node in enumerate(inputs):
-        for name, readers in (_inner_tensors(node) or {"": [node]}).items():
+    # Each new input is an old one by its position, or an attribute of that.
+    graph, copies, paths = Graph(), dict[Node, Node](), list[tuple[int, str | None]]()
+    for index, (node, inner) in enumerate(zip(inputs, opened, strict=True)):
+        for name, readers in (inner or {None: [node]}).items():
             new = graph.placeholder(readers[0].name)
             new.meta = dict(readers[0].meta)
             inherit_source(new, node, name)
@@ -34,12 +38,17 @@ def unwrap_inputs(module: GraphModule) -> tuple[GraphModule, Callable[[Sequence[
     return with_graph(module, graph), arguments
 
 
-def _inner_tensors(node: Node) -> dict[str, list[Node]]:
-    """Return the nodes that get each plain tensor out of a subclass, if it has no other reader."""
-    found: dict[str, list[Node]] = {}
+def _inner_tensors(node: Node, inputs: set[int]) -> dict[str | None, list[Node]]:
+    """Return the nodes that get each tensor out of a subclass, if it has no other reader.
+
+    None of those tensors may be in the memory of the `inputs` already.
+    """
+    found: dict[str | None, list[Node]] = {}
     for user in node.users if is_wrapper_subclass(value(node)) else ():
-        name, inner = parse(user).get("name"), value(user)
-        if name not in value(node).__tensor_flatten__()[0] or not is_plain(inner) or inner.requires_grad:
+        call, inner = parse(user), value(user)
+        if call.name != "getattr" or call.get("name") not in value(node).__tensor_flatten__()[0]:
             return {}
-        found.setdefault(name, []).append(user)
+        if not is_plain(inner) or inner.requires_grad or storages(user) & inputs:
+            return {}
+        found.setdefault(call.get("name"), []).append(user)
     return found
