@@ -85,12 +85,12 @@ def test_every_power_of_two_scales_its_group(dtype):
     weight = wn.quantize(torch.ones(256, 64, device=DEVICE), wn.MXFP4)
     # Each value is 1, and the input lifts the smallest scales out of the subnormal range.
     weight.data.view(torch.uint8).fill_(0x22)
-    weight.scale.view(torch.uint8)[:, 0] = codes = torch.arange(256, device=DEVICE)
+    weight.scale.view(torch.uint8)[:, 0] = torch.arange(256, device=DEVICE)
+    powers = torch.tensor([*(2.0**each for each in range(-127, 128)), torch.nan], dtype=torch.float64)
     for lift, rows in ((2.0**20, slice(128)), (1.0, slice(128, None))):
         input = lift * torch.eye(1, 64, device=DEVICE, dtype=dtype)
-        expected = (lift * 2.0 ** (codes.double() - 127)).where(codes < 255, torch.nan)
-        found = wn.linear(input, weight)[0].double()
-        torch.testing.assert_close(found[rows], expected[rows], rtol=0, atol=0, equal_nan=True)
+        found = wn.linear(input, weight)[0].double().cpu()
+        torch.testing.assert_close(found[rows], lift * powers[rows], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.fixture

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from wavenorm._functions import FUNCTIONS
 from wavenorm._gemm.siblings import linears
 from wavenorm._rewrite.graph.aliasing import analysis, storages
 from wavenorm._rewrite.graph.calls import is_plain, parse, value, written_name
 from wavenorm._rewrite.norms.profit import readers
+from wavenorm._rownorm import functional as rows
 from wavenorm._runtime.torch_private import TRANSFORMS, transformed
 
 
 def join_siblings(graph: Graph) -> None:
-    """Join those that read a wavenorm call's result, whose gradients Inductor would add in a separate kernel.
+    """Join those that read a fused row norm's result, whose gradients Inductor would add in another kernel.
 
     Backward keeps each layer's gradient until it has all. So only layers that follow one another are joined.
     """
@@ -36,7 +36,7 @@ def join_siblings(graph: Graph) -> None:
 
 def _is_norms_result(node: Node) -> bool:
     source: Any = node.args[0] if node.target is operator.getitem else node
-    return any(source.target is each for each in FUNCTIONS)
+    return getattr(source.target, "__module__", None) == rows.__name__
 
 
 def _operands(layers: Sequence[Node]) -> list[Node | None]:
