@@ -76,7 +76,10 @@ def test_explain_names_each_module_and_its_neighbours():
     ]
     assert str(report).splitlines()[::4] == ["3 of 3 fused", "  shortcut: BatchNorm"]
     nothing = wn.explain(torch.sin, (randn(2),))
-    assert str(nothing).startswith("No norm or GEMM was found in the code that Dynamo compiles.")
+    assert (
+        str(nothing)
+        == "No norm or GEMM was found in the code that Dynamo compiles. For wavenorm's own, use plan()."
+    )
 
 
 def test_explain_groups_repeated_layers_and_fits_the_terminal(monkeypatch):

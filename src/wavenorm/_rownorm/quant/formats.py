@@ -211,6 +211,7 @@ def check_format(format: Format, static_tensor: bool) -> None:
             f"group_size must be positive, or None for one scale to a row, but got {format.group_size}"
         )
     numbers = {
+        "group_size": format.group_size,
         static_name(format.scale_dtype): format.static_scale,
         "amax_limit": format.amax_limit,
     }
