@@ -76,7 +76,7 @@ def plan_gemm(
     )
     workspace = [Vector(name) if name in scratch else None for name in ("partials", "squares")]
     tensors = GemmTensors(left, right, epilogue, Vector("output"), *workspace)
-    tile = _tile(gemm, tiling, buffers, target)
+    tile = _tile(gemm, tiling, buffers, target, wgmma)
     if gemm.k % 2 and any(each.NIBBLES for each in left):
         # The unused half of a row's last byte is loaded, whatever it holds.
         tile = tile._replace(pads_left=True)
@@ -136,7 +136,7 @@ def _name(gemm: Gemm, tile: GemmTile) -> str:
     return kernel_name("gemm", tile.dtype, "rms_norm" * (gemm.eps is not None), *steps, split)
 
 
-def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target) -> GemmTile:
+def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target, wgmma: bool) -> GemmTile:
     metas, (_, m, n) = list(buffers.inputs.values()), gemm.sizes(buffers.outputs["output"].shape)
     extent = max(each.extent for each in (*metas, *buffers.outputs.values(), *buffers.scratch.values()))
     k_steps = ceil_div(gemm.k, tiling.block_k * tiling.split_k)
@@ -162,7 +162,7 @@ def _tile(gemm: Gemm, tiling: Tiling, buffers: Buffers, target: Target) -> GemmT
         long_offsets=extent > _MAX_SHORT_OFFSET,
         split_k=tiling.split_k,
         k_steps=k_steps,
-        waits_for_mma=_uses_wgmma(gemm, metas, m, tiling, target) and not _is_plain(gemm, metas),
+        waits_for_mma=wgmma and not _is_plain(gemm, metas),
         truncates=gemm.dtype == torch.bfloat16 and not target.converts_bfloat16,
         direct_to_lds=target.direct_to_lds,
     )

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from wavenorm._dispatch.autograd import overwrite_gradient
 from wavenorm._rewrite.graph.aliasing import analysis, storages
-from wavenorm._rewrite.graph.calls import activation, is_plain, is_reshape, parse, value
+from wavenorm._rewrite.graph.calls import activation, is_plain_linear, is_reshape, parse, value
 from wavenorm._rownorm.unnormed import glu
 
 
@@ -21,10 +21,11 @@ def keep_matrices(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node in shapes or not _is_private(node):
             continue
-        inputs = [parse(node).input] if _is_layer(node) else node.all_input_nodes
-        if (_is_layer(node) or _is_rowwise(node)) and all(each in shapes for each in inputs):
+        is_layer = _is_layer(node)
+        inputs = [parse(node).input] if is_layer else node.all_input_nodes
+        if (is_layer or _is_rowwise(node)) and all(each in shapes for each in inputs):
             shapes[node] = shapes[inputs[0]]
-        elif _is_layer(node) and (layers := _flattened_together(node)):
+        elif is_layer and (layers := _flattened_together(node)):
             shapes |= dict.fromkeys(layers, _flatten(inputs[0], layers))
     for node, shape in shapes.items():
         _unflatten_for_others(node, shape, shapes)
@@ -38,13 +39,9 @@ def _is_private(node: Node) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    call = parse(node)
-    if call.name != "linear" or not all(is_plain(value(each)) for each in (node, *node.all_input_nodes)):
+    if not is_plain_linear(node) or storages(*node.all_input_nodes) & analysis(node.graph).restrided:
         return False
-    if storages(*node.all_input_nodes) & analysis(node.graph).restrided:
-        return False
-    input, weight, bias = (value(call.get(name)) for name in ("input", "weight", "bias"))
-    return input.dim() > 2 and weight.dim() == 2 and (bias is None or bias.dim() == 1)
+    return value(parse(node).input).dim() > 2
 
 
 def _is_rowwise(node: Node) -> bool:

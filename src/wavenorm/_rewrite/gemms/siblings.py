@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from wavenorm._gemm.siblings import linears
 from wavenorm._rewrite.graph.aliasing import analysis, storages
-from wavenorm._rewrite.graph.calls import is_plain, parse, value, written_name
+from wavenorm._rewrite.graph.calls import is_plain_linear, parse, value, written_name
 from wavenorm._rewrite.norms.profit import readers
 from wavenorm._rownorm import functional as rows
 from wavenorm._runtime.torch_private import TRANSFORMS, transformed
@@ -45,15 +45,12 @@ def _operands(layers: Sequence[Node]) -> list[Node | None]:
 
 
 def _can_join(layers: Sequence[Node]) -> bool:
-    input, *parameters = operands = _operands(layers)
-    given = [*filter(None, operands)]
-    if not all(is_plain(value(each)) for each in (*given, *layers)) or max(given) > layers[0]:
+    input, given = parse(layers[0]).input, [*filter(None, _operands(layers))]
+    if not all(map(is_plain_linear, layers)) or max(given) > layers[0]:
         return False
-    matrices = all(value(weight).dim() == 2 for weight in parameters[::2])
-    vectors = all(bias is None or value(bias).dim() == 1 for bias in parameters[1::2])
     trains = all(value(each).requires_grad for each in (input, *layers))
     conflict = analysis(layers[0].graph).first_conflict(layers, storages(*given), set())
-    return matrices and vectors and value(input).dim() > 1 and trains and conflict is None
+    return value(input).dim() > 1 and trains and conflict is None
 
 
 def _join(layers: Sequence[Node]) -> None:

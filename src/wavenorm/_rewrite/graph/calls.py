@@ -174,6 +174,15 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_plain_linear(node: Node) -> bool:
+    """Return whether a node is `linear` on plain tensors, with a matrix of weights and any bias a vector."""
+    call = parse(node)
+    if call.name != "linear" or not all(is_plain(value(each)) for each in (node, *node.all_input_nodes)):
+        return False
+    weight, bias = value(call.get("weight")), value(call.get("bias"))
+    return weight.dim() == 2 and (bias is None or bias.dim() == 1)
+
+
 def shape(node: Node) -> tuple[int, ...]:
     """Return a tensor node's sizes, which may be symbolic."""
     # A size that was traced as a symbol may have been fixed since.
